@@ -1,0 +1,103 @@
+"""Files to records: JSON Lines, JSON arrays, CSV, Parquet and Hub datasets."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+from .errors import UserError, blame
+
+Record = dict[str, Any]
+MAX_ROW = 8_000_000  # characters: about two million tokens
+TOO_LONG = f"the row has over {MAX_ROW:,} characters; split it"
+HUB_DATASET = re.compile(r"[\w-][\w.-]*/[\w.-]+(:[^:]+){0,2}")
+EXTENSIONS = (".json", ".jsonl", ".csv", ".parquet", ".txt")
+
+
+@contextmanager
+def open_text(path: str | Path) -> Iterator[TextIO]:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def parse_json(text: str) -> Any:
+    with blame("not valid JSON", ValueError, RecursionError):
+        return json.loads(text)
+
+
+def json_rows(path: str) -> Iterator[tuple[str, Any]]:
+    with open_text(path) as file:
+        is_array = file.read(4096).lstrip().startswith("[")
+        file.seek(0)
+        if is_array:
+            text = file.read()
+            with blame(path):
+                yield from ((f"row {n}", row) for n, row in enumerate(parse_json(text), 1))
+            return
+        for n, line in enumerate(iter(partial(file.readline, MAX_ROW + 1), ""), 1):
+            with blame(f"{path}, line {n}"):
+                if len(line) > MAX_ROW:
+                    raise UserError(TOO_LONG)
+                if line.strip():
+                    yield f"line {n}", parse_json(line.rstrip())
+
+
+def csv_rows(path: str) -> Iterator[tuple[str, Any]]:
+    """The standard library reads every cell as text, so 007 and NA stay as they were typed."""
+    csv.field_size_limit(MAX_ROW)
+    with open_text(path) as file, blame(path, csv.Error):
+        for n, row in enumerate(csv.DictReader(file, strict=True), 2):
+            if None in row:
+                raise UserError(f"row {n} has more cells than the header; separate them by commas")
+            if any(row.values()):
+                yield f"row {n}", row
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others in its column, set to null."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def arrow_rows(source: str) -> Iterator[tuple[str, Any]]:
+    with blame(f"{source}: Parquet files and Hub datasets need `pip install datasets`", ImportError):
+        import datasets
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    with blame(f"cannot read {source} as a file or a Hub dataset", Exception):
+        if Path(source).is_file():
+            rows = datasets.Dataset.from_parquet(source)
+        else:
+            name, *rest = source.split(":")  # OWNER/NAME[:CONFIG]:SPLIT
+            rows = datasets.load_dataset(name, *rest[:-1], split=rest[-1] if rest else "train")
+    return ((f"row {n}", without_nulls(row)) for n, row in enumerate(rows, 1))
+
+
+def records(source: str, columns: dict[str, str]) -> Iterator[tuple[str, Record]]:
+    """Each record, after the words that locate it for an error message."""
+    extension = Path(source).suffix.lower()
+    if Path(source).is_file():
+        rows = {".csv": csv_rows, ".parquet": arrow_rows}.get(extension, json_rows)(source)
+    elif Path(source).is_dir():
+        raise UserError(f"{source} is a folder; name its files, as in {Path(source, '*.jsonl')}")
+    elif HUB_DATASET.fullmatch(source) and extension not in EXTENSIONS:
+        rows = arrow_rows(source)
+    else:
+        raise UserError(f"{source}: no such file")
+    for place, row in rows:
+        where = f"{source}, {place}"
+        if not isinstance(row, dict):
+            raise UserError(f"{where}: a row must be an object, such as {{\"messages\": [...]}}")
+        if len(str(row)) > MAX_ROW:
+            raise UserError(f"{where}: {TOO_LONG}")
+        kept = {key: value for key, value in row.items() if key not in columns}
+        renamed = {new: row[old] for old, new in columns.items() if old in row}
+        yield where, {key: value for key, value in (kept | renamed).items() if value is not None}
