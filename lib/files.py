@@ -68,7 +68,9 @@ def without_nulls(value: Any) -> Any:
 
 
 def arrow_rows(source: str) -> Iterator[tuple[str, Any]]:
-    with blame(f"{source}: Parquet files and Hub datasets need `pip install datasets`", ImportError):
+    with blame(
+        f"{source}: Parquet files and Hub datasets need `pip install datasets`", ImportError
+    ):
         import datasets
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
@@ -95,7 +97,7 @@ def records(source: str, columns: dict[str, str]) -> Iterator[tuple[str, Record]
     for place, row in rows:
         where = f"{source}, {place}"
         if not isinstance(row, dict):
-            raise UserError(f"{where}: a row must be an object, such as {{\"messages\": [...]}}")
+            raise UserError(f'{where}: a row must be an object, such as {{"messages": [...]}}')
         if len(str(row)) > MAX_ROW:
             raise UserError(f"{where}: {TOO_LONG}")
         kept = {key: value for key, value in row.items() if key not in columns}

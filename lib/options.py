@@ -4,13 +4,15 @@ import argparse
 import math
 from argparse import Namespace as Args
 from collections.abc import Callable
+from datetime import datetime
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from . import folder, schedules, stopping
+from . import folder, ranks, schedules, stopping
 from .errors import UserError, blame
 
 
@@ -166,6 +168,7 @@ def parse(parser: Parser) -> Args:
         args.dtype = native_dtype()
     with blame("--columns takes OLD=NEW", ValueError):
         args.columns = dict(pair.split("=") for pair in args.columns or [])
+    args.started = ranks.gather(datetime.now().replace(microsecond=0))[0]
     if "output_dir" not in args:  # the miner trains nothing
         return args
 
@@ -180,5 +183,9 @@ def parse(parser: Parser) -> Args:
     for rule in filter(None, (args.stop_at, args.early_stop)):
         if rule.startswith("eval_") and not (args.eval_data or args.eval_fraction):
             parser.error(f"stopping on {rule} needs --eval-data or --eval-fraction")
+    args.report_to = args.report_to or []
+    for package in args.report_to:
+        if not find_spec(package):
+            raise UserError(f"--report-to {package} needs `pip install {package}`")
     folder.choose(args, Path(parser.prog).stem)
     return args

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import huggingface_hub
 import numpy as np
@@ -102,6 +102,14 @@ def join() -> None:
         patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
 
+def leave(status: int) -> NoReturn:
+    """End every rank together."""
+    wait()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    sys.exit(status)
+
+
 def launch(main: Callable[[], None]) -> None:
     """Run a script's main() on this rank, under torchrun or alone."""
     # What these libraries warn of is either handled here or is an error of ours.
@@ -112,7 +120,7 @@ def launch(main: Callable[[], None]) -> None:
     try:
         join()
         main()
-        wait()
+        leave(0)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
@@ -124,5 +132,3 @@ def launch(main: Callable[[], None]) -> None:
         if isinstance(error, UserError | OSError):
             sys.exit("error: " + " ".join(str(error).split()))
         raise
-    if dist.is_initialized():
-        dist.destroy_process_group()
