@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from . import tree
@@ -21,8 +21,9 @@ def inputs_of(example: Example) -> list[np.ndarray]:
     return [sequence.ids[:-1] for sequence in example.sequences]  # the last predicts nothing
 
 
-def join(arrays: Sequence[ArrayLike], dtype: type = np.int64) -> Tensor:
-    return to_device(np.concatenate([[], *arrays]).astype(dtype))
+def join(parts: Sequence[Any], kind: type = int) -> Tensor:
+    """Lists or arrays, perhaps none, end to end on the device."""
+    return to_device(np.concatenate([[], *parts]).astype(np.int64 if kind is int else np.float32))
 
 
 class Batch:
@@ -32,7 +33,7 @@ class Batch:
         self.examples = examples
         sequences = [sequence for example in examples for sequence in example.sequences]
         self.counts = [sequence.count for sequence in sequences]
-        self.lengths = join([self.counts], np.float32)
+        self.lengths = join([self.counts], float)
         self.inputs, paths = layout([ids for example in examples for ids in inputs_of(example)])
         # The output at one position scores the token at the next.
         self.at = join([path[s.trained[1:]] for path, s in zip(paths, sequences, strict=True)])

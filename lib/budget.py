@@ -7,10 +7,11 @@ import torch
 
 from . import ranks
 from .data import Data
+from .forward import CHUNK
 
 CPU_TOKENS = 1024  # enough to keep the matrix products efficient
 GPU_TOKENS = 16384  # more is no faster
-HEAD_BYTES = 2**29 * 8  # one chunk of logits, its softmax and its gradient
+HEAD_BYTES = 8 * CHUNK["cuda"]  # one chunk of logits, its softmax and its gradient
 
 
 def tokens_that_fit(model: Any, args: Args, memory: float, checkpointing: bool) -> int:

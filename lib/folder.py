@@ -46,6 +46,8 @@ def staged(folder: Path) -> Iterator[Path]:
             scratch.mkdir(parents=True)
             yield scratch
             for path in scratch.rglob("*"):
+                if path.is_file():  # safetensors leaves its files readable by their owner alone
+                    path.chmod(scratch.stat().st_mode & 0o666)
                 sync(path)
             # A loader looks for the config first, so it moves last.
             for path in sorted(scratch.iterdir(), key=lambda path: "config" in path.name):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from . import lora
 from .batches import Batch
 
+CHUNK = {"cuda": 2**29, "cpu": 2**24}  # logits that exist at once
 Score = Callable[..., Tensor]  # (logits (n, V), targets (n,), *aligned (n, ...)) -> (n, ...)
 
 
@@ -96,8 +97,7 @@ class Scorer(nn.Module):
 
     def in_chunks(self, head: Any, score: Score, *per_token: Tensor) -> Tensor:
         """Logits are the largest tensor in training, so only one chunk of them exists at a time."""
-        on_gpu = per_token[0].is_cuda
-        rows = max(1, (2**29 if on_gpu else 2**24) // head.weight.shape[0])
+        rows = max(1, CHUNK[per_token[0].device.type] // head.weight.shape[0])
         function = compiled_chunk() if self.compiled and len(per_token[0]) else score_chunk
         function = partial(function, head, self.squash, score)
         *most, last = zip(*(tensor.split(rows) for tensor in per_token), strict=True)

@@ -108,6 +108,13 @@ def pretrained(name: str, dtype: torch.dtype, trust: bool) -> Any:
         return peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
 
 
+def frozen(name: str, args: Args) -> Any:
+    """A model that will only score or generate."""
+    with ranks.one_first():
+        net = pretrained(name, getattr(torch, args.dtype), args.trust_remote_code)
+    return net.requires_grad_(False).eval()
+
+
 def attention(settings: Any) -> dict[str, str]:
     """PyTorch's fused attention cannot soft-cap its scores, and some versions skip the cap."""
     capped = getattr(settings.get_text_config(), "attn_logit_softcapping", None)

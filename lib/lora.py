@@ -68,7 +68,7 @@ def add(model: Any, args: Args, adapt_head: bool) -> Any:
         target_parameters=[name for name in names if name in weights] or None,
     )
     with blame("peft cannot adapt this model", ValueError):
-        return ready(peft.get_peft_model(model, settings))
+        return peft.get_peft_model(model, settings)
 
 
 def continued(model: Any, args: Args) -> Any:
@@ -80,14 +80,14 @@ def continued(model: Any, args: Args) -> Any:
             "drop the other --lora flags, or start from a model saved with --merge"
         )
     ranks.say(f"continuing the adapter in {args.model}, on its own layers")
-    return ready(model)
+    return model
 
 
-def ready(model: Any) -> Any:
+def leave_casts_to_autocast(model: nn.Module) -> None:
+    """peft widens each adapter's input to float32, which autocast would only narrow again."""
     for module in model.modules():
         if hasattr(module, "cast_input_dtype_enabled"):
-            module.cast_input_dtype_enabled = False  # autocast would only cast it back
-    return model
+            module.cast_input_dtype_enabled = False
 
 
 def merged(model: Any) -> Any:

@@ -19,7 +19,7 @@ from . import batches, budget, lora, losses, probes, ranks
 from .batches import Batch
 from .data import Data
 from .forward import Output, Score, Scorer
-from .tokens import Example
+from .tokens import Example, count_scored
 
 
 def hollow(module: Any) -> Any:
@@ -85,6 +85,7 @@ class Policy:
 
     def prepare(self, scorer: Scorer) -> Any:
         scorer.compiled, blocks = self.compiled, lora.blocks(scorer.model)
+        lora.leave_casts_to_autocast(scorer)
         torch._dynamo.config.recompile_limit = 64  # shapes, grad modes and kinds of layer add up
         for block in blocks:
             # Identical blocks share one compiled graph, so depth costs no compile time.
@@ -131,6 +132,19 @@ class Policy:
         training = torch.is_grad_enabled()
         module = self.parallel if training else self.scorer
         return module(batch, score, aligned, self.router_weight if training else 0.0)
+
+    @torch.no_grad()
+    def collect(
+        self, examples: Sequence[Example], measure: Callable[[Batch], Tensor]
+    ) -> list[Tensor]:
+        """measure(batch), which has a row per scored token, split by example. All ranks get all."""
+        mine = {}
+        numbered = [Example(example.sequences, i) for i, example in enumerate(examples)]
+        for batch in self.micro_batches(numbered):
+            parts = measure(batch).cpu().split([count_scored([e]) for e in batch.examples])
+            mine |= {e.extra: part.numpy() for e, part in zip(batch.examples, parts, strict=True)}
+        found = {i: part for theirs in ranks.gather(mine) for i, part in theirs.items()}
+        return [torch.tensor(found[i]) for i in range(len(examples))]
 
     def logp(self, batch: Batch) -> Tensor:  # (N,)
         return self(batch, losses.token_logp).scores

@@ -128,9 +128,7 @@ class Run:
         if interrupted or overdue or (args.save_every and self.step % args.save_every == 0):
             self.save_checkpoint()
         if interrupted:
-            self.close(
-                f"interrupted after step {self.step}; continue with --resume --output-dir {args.output_dir}"
-            )
+            self.close(f"interrupted; continue with --resume --output-dir {args.output_dir}")
             ranks.leave(128 + interrupted)
 
     def save_checkpoint(self) -> None:

@@ -2,10 +2,9 @@
 
 from argparse import Namespace as Args
 
-import torch
 from torch import Tensor
 
-from . import load, ranks
+from . import load
 from .ema import EMA
 from .errors import UserError
 from .policy import Policy
@@ -54,10 +53,6 @@ def other_model(policy: Policy, args: Args) -> Policy:
     ours, theirs = (load.tokenizer(Args(**vars(args) | {"model": name})) for name in names)
     if ours.get_vocab() != theirs.get_vocab():
         raise UserError("--teacher-model must have the same vocabulary as --model")
-    with ranks.one_first():
-        model = load.pretrained(
-            args.teacher_model, getattr(torch, args.dtype), args.trust_remote_code
-        )
-    teacher = Policy(model.requires_grad_(False).eval(), args)
+    teacher = Policy(load.frozen(args.teacher_model, args), args)
     policy.digest += teacher.digest  # a resumed run must find both unchanged
     return teacher

@@ -1,0 +1,111 @@
+"""Each script equals the plain computation, however its work is divided."""
+
+import math
+
+import plain
+import pytest
+import torch
+from helpers import ROOT, run, write_rows
+
+TEACHERS = {
+    "ema": "--teacher ema --ema-decay 0.7",
+    "snapshot": "--teacher snapshot --snapshot-every 2",
+}
+CASES = {
+    "tree": dict(),
+    "padded": dict(model="hybrid", flags="--micro-tokens 90"),
+    "tiny micro-batches, checkpointed": dict(flags="--micro-tokens 1 --gradient-checkpointing", teacher="snapshot"),
+    "2 ranks, AGC, EMA": dict(size=2, flags="--micro-tokens 40", agc=0.01, teacher="ema"),
+    "3 ranks, one with no rows": dict(size=3, rows=1),
+    "3 ranks, padded, one with no rows": dict(model="hybrid", size=3, rows=1),
+    "LoRA, 2 ranks, checkpointed": dict(model="adapter", size=2, flags="--lora --gradient-checkpointing --micro-tokens 40", teacher="ema"),
+    "sharded, AGC, EMA": dict(size=2, flags="--shard --micro-tokens 40", agc=0.01, teacher="ema"),
+    "sharded LoRA, one with no rows": dict(model="adapter", size=3, rows=2, flags="--lora --shard --gradient-checkpointing", teacher="snapshot"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("script", ["seq", "sft", "dpo", "ftpo"])
+def test_loss_and_gradients_equal_the_plain_computation(script, case, request, tmp_path):
+    case = CASES[case]
+    model, rows = (
+        request.getfixturevalue(case.get("model", "tiny")),
+        plain.rows(script, case.get("rows", 5)),
+    )
+    teacher, agc = case.get("teacher") if "po" in script else None, case.get("agc", 0)
+    flags = f"--max-steps 3 --batch-size 64 --lr 1e-3 --schedule constant --agc {agc} "
+    flags += f"--max-length {plain.MAX_LENGTH[script]} {TEACHERS.get(teacher, '')} {case.get('flags', '')}"
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    result = run(script, model, data, tmp_path / "out", flags, case.get("size", 1))
+
+    assert ("using padded rows" in result.output) == (case.get("model") == "hybrid")
+    expected = plain.train(script, model, rows, 3, 1e-3, teacher, agc)
+    for logged, gradients, (loss, norm, wanted) in zip(
+        result.metrics, result.gradients, expected, strict=True
+    ):
+        assert logged["loss"] == pytest.approx(loss, rel=1e-4)
+        assert logged["grad_norm"] == pytest.approx(norm, rel=1e-3)
+        for ours, theirs in zip(gradients, wanted, strict=True):
+            assert (ours - theirs).norm() <= 1e-3 * theirs.norm() + 1e-7
+    if script == "dpo":
+        assert result.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+@pytest.mark.parametrize("script", ["seq", "sft", "dpo", "ftpo"])
+def test_every_metric_is_the_same_on_any_number_of_ranks(script, tiny, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", plain.rows(script))
+    held_out = write_rows(tmp_path / "held.jsonl", plain.rows(script) + plain.rows(script, 2))
+    flags = f"--eval-data {held_out} --eval-every 1 --batch-size 3 --max-steps 3 --lr 1e-3 --max-length 64"
+    one, *others = (
+        run(
+            script,
+            tiny,
+            data,
+            tmp_path / str(size),
+            f"{flags} --micro-tokens {900 // size**3}",
+            size,
+        )
+        for size in (1, 2, 3)
+    )
+    for other in others:
+        for ours, theirs in zip(one.metrics, other.metrics, strict=True):
+            assert "eval_loss" in ours
+            assert ours | {"tokens_per_s": 0} == pytest.approx(
+                theirs | {"tokens_per_s": 0}, rel=1e-3, abs=1e-5
+            )
+
+
+@pytest.mark.parametrize(
+    "flags, first_loss",
+    [
+        ("--loss hinge", 1),
+        ("--loss ipo", 25),
+        ("--label-smoothing 0.2", math.log(2)),
+        ("--sft-weight 0.5", lambda sides: math.log(2) - 0.5 * torch.cat([c for c, _ in sides]).mean()),
+        ("--loss simpo", lambda sides: sum(-torch.sigmoid(2 * (c.mean() - r.mean()) - 0.5).log() for c, r in sides) / 5),
+    ],
+)  # fmt: skip
+def test_dpo_variants(flags, first_loss, tiny, tmp_path):
+    rows, model = plain.rows("dpo"), plain.load_model(tiny)
+    if callable(first_loss):
+        chats = [
+            [[plain.user(r["prompt"]), plain.assistant(r[k])] for k in ("chosen", "rejected")]
+            for r in rows
+        ]
+        first_loss = first_loss(
+            [[plain.reply_logps(model, side) for side in pair] for pair in chats]
+        ).item()
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    metrics = run(
+        "dpo", tiny, data, tmp_path / "out", f"{flags} --max-steps 3 --lr 1e-3 --micro-tokens 50"
+    ).metrics
+    assert metrics[0]["loss"] == pytest.approx(first_loss, rel=1e-5)
+    assert metrics[-1]["loss"] < metrics[0]["loss"]
+
+
+def test_a_new_adapter_learns_under_agc_and_bfloat16(tiny, tmp_path):
+    flags = "--lora --lora-r 4 --agc 0.01 --dtype bfloat16 --max-steps 12 --batch-size 48 --lr 1e-3"
+    result = run("dpo", tiny, ROOT / "examples/dpo.jsonl", tmp_path / "out", flags)
+    assert result.metrics[0]["loss"] == pytest.approx(math.log(2), abs=5e-3)
+    assert result.metrics[-1]["loss"] < 0.4
+    assert {w.dtype for w in result.weights.values()} == {torch.float32}
