@@ -36,7 +36,7 @@ def parse_args() -> Args:
 
 
 def score(logits: Tensor, targets: Tensor) -> Tensor:  # (n, V), (n,) -> (n, 2)
-    return torch.stack([losses.token_logp(logits, targets), logits.argmax(-1) == targets], -1)
+    return torch.stack([losses.token_logp(logits, targets), logits.max(-1).indices == targets], -1)
 
 
 def main() -> None:

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .ranks import to_device
 from .tree import Tree
 
 TILE = 128
+MANY_KEYS = 2048  # past this, a tile's weights are computed again rather than kept
 # What models pass to their attention that does not change it. Anything else is refused.
 HARMLESS = {
     "cache_position", "logits_to_keep", "output_attentions", "output_hidden_states",
@@ -33,7 +34,7 @@ def visible(q: Any, k: Any, end: Any, depth: Any, window: int | None) -> Any:
 @dataclass
 class Tiles:
     keys: Tensor  # for each tile of queries in turn, the keys that any of them sees
-    masks: list[Tensor]  # (queries, those keys)
+    masks: list[Tensor]  # (queries, those keys): 0 where visible, else -inf
 
 
 def tiles(tree: Tree, window: int | None, device: torch.device) -> Tiles:
@@ -43,7 +44,8 @@ def tiles(tree: Tree, window: int | None, device: torch.device) -> Tiles:
         k = np.flatnonzero(tree.end[: q[-1] + 1] > start)
         mask = visible(q[:, None], k, tree.end, tree.depth, window)
         keys.append(k[mask.any(0)])
-        masks.append(torch.as_tensor(mask[:, mask.any(0)], device=device).contiguous())
+        bias = np.where(mask[:, mask.any(0)], 0, -np.inf).copy()
+        masks.append(torch.as_tensor(bias, dtype=torch.bfloat16, device=device))
     return Tiles(torch.as_tensor(np.concatenate(keys), device=device), masks)
 
 
@@ -72,19 +74,23 @@ def block_mask(tree: Tree, window: int | None) -> BlockMask:
     )
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Written out, since on a CPU this takes a third of the fused kernel's time in bfloat16."""
+    scores = (q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3]) + mask.to(q.dtype)[:, None]
+    return (scores.softmax(-1).flatten(1, 2) @ v).unflatten(1, q.shape[1:3])
+
+
 @torch.compiler.disable  # every row has tiles of other sizes
 def attend_by_tile(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scale: float | None) -> Tensor:
+    q = q[0] * (scale or q.shape[-1] ** -0.5)
+    q = q.unflatten(0, (k.shape[1], -1)).transpose(1, 2)  # (key heads, T, queries of each, D)
     sizes = [mask.shape[1] for mask in tiles.masks]
-    keys, values = (x.transpose(1, 2).index_select(1, tiles.keys).split(sizes, 1) for x in (k, v))
+    keys, values = (x[0].index_select(1, tiles.keys).split(sizes, 1) for x in (k, v))
     outputs = [
-        F.scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in qkv), mask, scale=scale, enable_gqa=True
-        ).transpose(1, 2)
-        for *qkv, mask in zip(
-            q.transpose(1, 2).split(TILE, 1), keys, values, tiles.masks, strict=True
-        )
+        checkpoint(attend, *tile, use_reentrant=False) if size > MANY_KEYS else attend(*tile)
+        for size, *tile in zip(sizes, q.split(TILE, 1), keys, values, tiles.masks, strict=True)
     ]
-    return torch.cat(outputs, 1)
+    return torch.cat([out.transpose(0, 1) for out in outputs]).flatten(1, 2)[None]
 
 
 compiled_flex = torch.compile(flex_attention)

@@ -89,18 +89,18 @@ def skeleton(shape: Shape, has_tools: bool) -> tuple[list[Message], list[Any], d
 
 def choose(render: Render, shape: Shape, has_tools: bool) -> Dialect:
     chat, tools, words = skeleton(shape, has_tools)
-    causes = []
+    losses, refusals = [], []
     for dialect in DIALECTS:
         try:
             rendered = "".join(render(dialect(chat), tools))
         except UserError as error:
-            causes.append(error)
+            refusals.append(error)
             continue
-        lost = dict.fromkeys(what for word, what in words.items() if word not in rendered)
-        if not lost and "'type': 'text'" not in rendered:  # that would be a list, printed
-            return dialect
-        causes.append(unfit(f"leaves out {' and '.join(lost)}"))
-    raise causes[0]
+        if "'type': 'text'" not in rendered:  # that would be a list of parts, printed
+            losses.append({what: 1 for word, what in words.items() if word not in rendered})
+            if not losses[-1]:
+                return dialect
+    raise unfit(f"leaves out {' and '.join(min(losses, key=len))}") if losses else refusals[0]
 
 
 def unfit(cause: str) -> UserError:

@@ -102,19 +102,18 @@ class Template:
         first, *_, last = self.probe("user", prompt=True)
         return first.removeprefix(self.tokenizer.bos_token or "")[:1], last.strip()
 
-    def find_ending(self) -> tuple[str, str]:
+    def find_ending(self, next_role: str = "user") -> tuple[str, str]:
         """What the template writes after a last reply, and the part that the model must write."""
         written = self.probe("user", "assistant")[-1]
-        between = self.probe("user", "assistant", "user", prompt=True)[-2]
+        between = self.probe("user", "assistant", next_role, prompt=True)[-2]
+        pieces = re.split(f"({'|'.join(map(re.escape, self.special))})", written)
+        if "".join(pieces[2::2]).strip():  # words after a token: it opens the next turn unasked
+            return written, pieces[0] + pieces[1]
         for ending in (shared(written, between).rstrip(), written.rstrip()):
-            tags = [token for token in self.special if token in ending]
             if ending.endswith(self.special):
-                # Past the end-of-text token, the template is already opening the next turn.
-                before, eos, _ = ending.partition(self.tokenizer.eos_token)
-                return written, before + eos
+                return written, ending
         if ending:
-            cause = "always opens another turn" if tags else "is no special token of this model"
-            raise unfit(f"ends a reply with {ending!r}, which {cause}")
+            raise unfit(f"ends a reply with {ending!r}, which is no special token of this model")
         # Nothing closes a turn, so the next speaker's token does, or else end-of-text.
         opener = [token for token in self.special if between.lstrip().startswith(token)]
         return written, max(opener, key=len, default=self.tokenizer.eos_token)
@@ -157,12 +156,10 @@ class Template:
         if closed and thought.split("<think>")[-1].strip() not in reply:
             raise unfit("leaves out reasoning")
         written, ending = self.ending()
-        if not reply.endswith(written):  # a tool call may have an ending of its own
-            reply = reply.rstrip()
-        elif written.strip() or "tool_calls" not in messages[-1]:
-            reply = reply.removesuffix(written) + ending
-        else:
-            raise unfit("has no token that ends a tool call")
+        if "tool_calls" in messages[-1] and not written.strip():
+            ending = self.ending("tool")[1]
+        # A tool call may have an ending of its own.
+        reply = reply.removesuffix(written) + ending if reply.endswith(written) else reply.rstrip()
         self.stop_at(reply)
         return prompt, reply
 
