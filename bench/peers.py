@@ -160,10 +160,6 @@ def main() -> None:
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--in-order", action="store_true", help="do not shuffle the rows")
     args = parser.parse_args()
-    if args.peer != "trl":  # the tuned peers get the one setting of ours that suits any program
-        from lib.budget import keep_freed_memory
-
-        keep_freed_memory()
     rows = [json.loads(line) for line in args.data.read_text().splitlines()]
     logs = (train_padded if args.peer == "padded" else train_trl)(args, rows)
     (args.output_dir / "metrics.jsonl").write_text("".join(json.dumps(log) + "\n" for log in logs))

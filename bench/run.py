@@ -71,12 +71,17 @@ def measure(
         command = [ROOT / f"train_{objective}.py", *command, *lora, *shlex.split(args.flags)]
     else:
         command = [peers.__file__, who, objective, *command, "--micro-batch", args.micro_batch]
+    environment = dict(os.environ)
+    if who == "plaintune":
+        environment["XDG_CACHE_HOME"] = str(scratch)  # so that the corpus is tokenised anew
+    elif who != "trl":
+        environment["THP_MEM_ALLOC_ENABLE"] = "1"  # ours sets it, and it helps any program
     began = time.perf_counter()
     done = subprocess.run(
         [sys.executable, ROOT / "bench/watch.py", report, *map(str, command)],
         capture_output=True,
         text=True,
-        env=os.environ | {"XDG_CACHE_HOME": str(scratch)} if objective == "seq" else None,
+        env=environment,
     )
     if done.returncode:
         raise RuntimeError((done.stderr.strip() or "killed").splitlines()[-1])

@@ -1,7 +1,5 @@
 """Defaults for the options that change a run's cost and never its result."""
 
-import ctypes
-import platform
 from argparse import Namespace as Args
 from typing import Any
 
@@ -14,14 +12,6 @@ from .forward import CHUNK
 CPU_TOKENS = 1024  # enough to keep the matrix products efficient
 GPU_TOKENS = 16384  # more is no faster
 HEAD_BYTES = 8 * CHUNK["cuda"]  # one chunk of logits, its softmax and its gradient
-
-
-def keep_freed_memory() -> None:
-    """glibc returns large tensors to the system, and on a CPU faulting them in again is slow."""
-    if ranks.device().type == "cpu" and platform.libc_ver()[0] == "glibc":
-        libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(mmap_max, 0)
 
 
 def tokens_that_fit(model: Any, args: Args, memory: float, checkpointing: bool) -> int:

@@ -81,7 +81,6 @@ class Policy:
                 gradient_as_bucket_view=True,
                 find_unused_parameters=True,
             )
-        budget.keep_freed_memory()
         self.tokens = 0  # trained on so far, over all ranks
 
     def prepare(self, scorer: Scorer) -> Any:

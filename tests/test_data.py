@@ -1,0 +1,313 @@
+"""Files, forms of row, truncation, counts, splits and order."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import ROOT, assistant, make_args, make_model, make_tokenizer, user, write_rows
+
+from lib import corpus, examples, files, ftpo_rows
+from lib.errors import UserError
+from lib.preview import marked
+
+BUILD = {"sft": examples.chats, "dpo": examples.pairs, "ftpo": ftpo_rows.build, "seq": corpus.build}
+SYSTEM = {"role": "system", "content": "Hush."}
+PAST = [user("Hi"), assistant("Hello"), user("Well?")]
+SHARE_GPT = [
+    {"from": f, "value": m["content"]} for f, m in zip(["human", "gpt", "human"], PAST, strict=True)
+]
+HH = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Well?\n\nAssistant:"
+GOOD, BAD = "It is high.", "It is low."
+
+
+@pytest.fixture
+def build(tiny, tmp_path):
+    def build(script, rows, **changes):
+        path = write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
+        return BUILD[script](make_args(tiny, path, **changes))
+
+    return build
+
+
+def texts(data):
+    return [[marked(data, s) for s in example.sequences] for example in data.source.examples]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": PAST, "chosen": GOOD, "rejected": BAD},
+        {"chosen": [*PAST, assistant(GOOD)], "rejected": [*PAST, assistant(BAD)]},
+        {"prompt": "Hi", "chosen": [*PAST, assistant(GOOD)], "rejected": [*PAST, assistant(BAD)]},
+        {
+            "prompt": "Well?",
+            "chosen": [*PAST, assistant(GOOD)],
+            "rejected": [*PAST, assistant(BAD)],
+        },
+        {
+            "messages": [*PAST, assistant(GOOD)],
+            "chosen": [*PAST, assistant(GOOD)],
+            "rejected": [*PAST, assistant(BAD)],
+        },
+        {"chosen": f"{HH} {GOOD}", "rejected": f"{HH} {BAD}"},
+        {"prompt": HH, "chosen": GOOD, "rejected": BAD},
+        {
+            "conversations": SHARE_GPT,
+            "chosen": {"from": "gpt", "value": GOOD},
+            "rejected": {"from": "gpt", "value": BAD},
+        },
+        {
+            "instruction": "Well?",
+            "input": "",
+            "history": [["Hi", "Hello"]],
+            "chosen": GOOD,
+            "rejected": BAD,
+        },
+        {
+            "input": {"messages": PAST},
+            "preferred_output": [assistant(GOOD)],
+            "non_preferred_output": [assistant(BAD)],
+        },
+    ],
+)
+def test_forms_of_pair(build, row):
+    found = texts(build("dpo", [row]))
+    assert found == texts(
+        build("dpo", [{"prompt": PAST, "chosen": [assistant(GOOD)], "rejected": [assistant(BAD)]}])
+    )
+    assert [side.partition("⟦")[2] for side in found[0]] == [f"{r}<|im_end|>⟧" for r in (GOOD, BAD)]
+    assert found[0][0].count("Well?") == found[0][0].count("Hi") == 1
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "conversations": [{"from": "human", "value": "A\n\nB"}, {"from": "gpt", "value": GOOD}],
+            "system": "Hush.",
+        },
+        {"system": "Hush.", "instruction": "A", "input": "B", "output": GOOD},
+        {"system": "Hush.", "prompt": "A\n\nB", "completion": GOOD},
+        {"prompt": [SYSTEM, user("A\n\nB")], "completion": [assistant(GOOD)]},
+        {"system": "Hush.", "question": "A\n\nB", "chosen": GOOD, "rejected": BAD},
+        {"system": "Hush.", "ask": "A\n\nB", "answer": GOOD, "messages": None},
+    ],
+)
+def test_forms_of_chat(build, row):
+    expected = texts(build("sft", [{"messages": [SYSTEM, user("A\n\nB"), assistant(GOOD)]}]))
+    assert texts(build("sft", [row], columns={"ask": "prompt", "answer": "completion"})) == expected
+
+
+def test_raw_pairs_split_at_a_speaker_or_a_word(build):
+    rows = [
+        {"chosen": f"{HH} {GOOD}", "rejected": f"{HH} {BAD}"},
+        {"chosen": GOOD, "rejected": BAD},
+    ]
+    chosen = [pair[0] for pair in texts(build("dpo", rows, raw=True))]
+    assert chosen == [f"{HH}⟦ {GOOD}</s>⟧", "It is⟦ high.</s>⟧"]
+
+
+SAVED = {
+    "bom.jsonl": lambda text: "\ufeff" + text,
+    "crlf.jsonl": lambda text: text.replace("\n", "\r\n"),
+    "blank.jsonl": lambda text: "\n" + text.replace("\n", "\n \n"),
+    "unended.JSONL": lambda text: text.rstrip(),
+    "lines.json": lambda text: text,
+    "array.jsonl": lambda text: (
+        "\ufeff " + json.dumps([json.loads(line) for line in text.splitlines()], indent=1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("script", ["sft", "dpo", "ftpo"])
+def test_files_as_people_save_them(build, script, name, tmp_path):
+    clean = ROOT / f"examples/{script}.jsonl"
+    if script == "ftpo":  # the example's strings are single tokens only in a real vocabulary
+        row = {
+            "context_with_chat_template": "Mind",
+            "rejected_decoded": " the",
+            "chosen_decoded": " a",
+        }
+        clean = write_rows(tmp_path / "clean.jsonl", [row, row])
+    (tmp_path / name).write_bytes(SAVED[name](clean.read_text()).encode())
+    assert build(script, tmp_path / name).digest == build(script, clean).digest
+
+
+def test_other_scripts_and_csv_cells_stay_as_typed(build, tmp_path):
+    rows = [
+        {"prompt": "007", "completion": "NA"},
+        {"prompt": "潮\u2028は?", "completion": 'Прилив, "да"\n🌊'},
+    ]
+    expected = texts(build("sft", rows))
+    assert 'Прилив, "да"\n🌊' in expected[1][0]
+    (tmp_path / "a.jsonl").write_text(
+        "\n".join(json.dumps(row, ensure_ascii=False) for row in rows), "utf-8"
+    )
+    (tmp_path / "a.CSV").write_bytes(
+        '\ufeffprompt,completion\r\n007,NA\r\n,\r\n潮\u2028は?,"Прилив, ""да""\n🌊"\r\n'.encode()
+    )
+    assert (
+        texts(build("sft", tmp_path / "a.jsonl"))
+        == texts(build("sft", tmp_path / "a.CSV"))
+        == expected
+    )
+
+
+def test_parquet_nulls_are_not_data(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = [{"messages": [{"arguments": {"a": 1}}]}, {"messages": [{"arguments": {"b": 2}}]}]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
+    assert [row for _, row in files.records(str(tmp_path / "a.parquet"), {})] == rows
+
+
+def test_the_missing_package_is_named(build, monkeypatch):
+    monkeypatch.setitem(__import__("sys").modules, "datasets", None)
+    with pytest.raises(UserError, match="pip install datasets"):
+        build("sft", "owner/name:train")
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        (b'{"prompt": "a", "completion": "b"}\n\n{"prompt": ', "line 3: not valid JSON"),
+        (b'{"q": "a", "a": "b"}', "line 1: found the fields q, a, but need.*--columns"),
+        (b'[{"prompt": "a", "completion": "b"}, 7]', "row 2: a row must be an object"),
+        (b'{"prompt": "a", "completion": 7}', "line 1: completion must be"),
+        (b'{"messages": [{"role": "bard", "content": "a"}]}', "line 1: a message's role"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1.*text parts"),
+        (b'{"prompt": "a", "completion": "\\ud83d"}', "line 1.*surrogates"),
+        ('{"prompt": "a"}'.encode("utf-16"), "not UTF-8"),
+        (b'{"prompt": "' + b"a" * files.MAX_ROW + b'"}', "line 1: the row has over"),
+        (b"", "no usable row"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_located(build, content, cause, tmp_path):
+    (tmp_path / "bad.jsonl").write_bytes(content)
+    with pytest.raises(UserError, match=f"bad.jsonl.*{cause}"):
+        build("sft", tmp_path / "bad.jsonl")
+
+
+def test_a_cut_reply_has_no_terminator_and_every_row_is_counted(build):
+    rows = [
+        {"prompt": p, "completion": c} for p, c in [("a", "z" * 99), ("z" * 99, "a"), ("a", " ")]
+    ]
+    data = build("sft", rows, max_length=30)
+    (kept,) = data.source.examples[0].sequences
+    assert len(kept) == 30 and texts(data)[0][0].endswith("zz⟧")
+    dropped = {"no reply within --max-length": 1, "no reply to a user's turn": 1}
+    assert data.counts["data"] == dict(
+        read=3, kept=1, dropped=dropped, changed={"cut to --max-length": 1}
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_pairs_are_cut_alike(build, seed):
+    prompt, good, bad = np.random.default_rng(seed).integers(1, 80, 3)
+    rows = [
+        {"prompt": "z" * prompt, "chosen": "x" * good, "rejected": "q" * bad},
+        {"prompt": "a", "chosen": "z" * 99 + "x", "rejected": "z" * 99 + "q"},
+        {"prompt": "a", "chosen": "b", "rejected": "b"},
+        {"chosen": [user("a"), assistant("b")], "rejected": [user("c"), assistant("d")]},
+    ]
+    data = build("dpo", rows, max_length=64)
+    chosen, rejected = data.source.examples[0].sequences
+    assert chosen.ids[~chosen.trained].tolist() == rejected.ids[~rejected.trained].tolist()
+    assert min(chosen.count, rejected.count) > 0 and max(len(chosen), len(rejected)) <= 64
+    assert data.counts["data"]["kept"] == 1 and len(data.counts["data"]["dropped"]) == 3
+
+
+def test_an_epoch_uses_each_row_once(build):
+    data = build(
+        "sft", [{"prompt": str(i), "completion": "a"} for i in range(10)], batch_size=4, epochs=2
+    )
+    steps = [[id(example) for example in data.batch(step)] for step in range(data.steps)]
+    assert [len(step) for step in steps] == [4, 4, 2] * 2
+    first, second = sum(steps[:3], []), sum(steps[3:], [])
+    assert first != second and len(set(first)) == len(set(second)) == 10
+
+
+def test_ftpo_strings(build):
+    row = {"context_with_chat_template": "Mind the gap, mind", "rejected_decoded": " the"}
+    rows = [
+        row | {"multi_chosen_decoded": [" a", " a", " the", " zzq", "x"]},
+        row | {"chosen_decoded": " the"},
+        row | {"chosen_decoded": " a", "rejected_decoded": "zzq"},
+    ]
+    data, encode = build("ftpo", rows, max_length=3), make_tokenizer().encode
+    (example,) = data.source.examples
+    assert example.extra == encode(" a") + encode("x")
+    assert example.sequences[0].ids.tolist() == encode("Mind the gap, mind the")[-4:]
+    assert len(data.counts["data"]["dropped"]) == 2 and len(data.counts["data"]["changed"]) == 4
+
+
+def nested(generations, each):
+    return [
+        {"prompt_ids": [g + 4] * (n + 2), "rejected_token_id": 9, "chosen_ids": [10]}
+        for n in range(each)
+        for g in range(generations)
+    ]
+
+
+def test_ftpo_generations_stay_on_one_side_and_shuffle_in_runs(build):
+    data = build("ftpo", nested(10, 8), eval_fraction=0.2, batch_size=4)
+    generation = lambda rows: {int(e.sequences[0].ids[0]) for e in rows}  # noqa: E731
+    steps = [generation(data.batch(step)) for step in range(data.steps)]
+    assert len(data.held_out) == 16 and not generation(data.held_out) & set.union(*steps)
+    assert {len(step) for step in steps} == {1} and steps[::2] != steps[1::2]
+
+
+def test_ftpo_balance_thins_the_rows_that_are_trained(build):
+    rejected = [20] * 64 + [21] * 4 + [22] * 4
+    rows = [row | {"rejected_token_id": r} for row, r in zip(nested(72, 1), rejected, strict=True)]
+    data = build("ftpo", rows, balance=0.5, batch_size=99)
+    assert Counter(int(e.sequences[0].ids[-1]) for e in data.batch(0)) == {20: 16, 21: 4, 22: 4}
+    assert data.counts["data"]["read"] == 72
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_windows_lose_no_target_and_cut_no_short_document(build, seed):
+    random, encode = np.random.default_rng(seed), make_tokenizer().encode
+    documents = ["".join(random.choice(list("zqx"), n)) for n in random.integers(1, 30, 12)]
+    length = int(random.integers(2, 20))
+    data = build("seq", [{"text": text} for text in [*documents, " "]], max_length=length)
+    pieces = [[s.ids.tolist() for s in window.sequences] for window in data.source.examples]
+    every = [encode(text) + [1] for text in documents]
+    assert sum(pieces, []) == [
+        ids[i : i + length + 1] for ids in every for i in range(0, len(ids) - 1, length)
+    ]
+    assert all(pieces) and data.counts["data"]["dropped"] == {"the text is empty": 1}
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True])
+def test_a_text_file_read_in_pieces_has_the_tokens_of_the_whole(
+    sentencepiece, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(corpus, "CHUNK", 50)
+    tokenizer, text = (
+        make_tokenizer(sentencepiece=sentencepiece),
+        (ROOT / "examples/seq.txt").read_text(),
+    )
+    (tmp_path / "a.TXT").write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode())
+    source = corpus.read(make_args("none", max_length=64), [str(tmp_path / "a.TXT")], tokenizer)
+    assert source.examples.tokens.tolist() == tokenizer.encode(text) + [1]
+
+
+def test_the_cache_follows_the_data_and_the_tokenizer(tmp_path, capsys):
+    folder, path, tokenizer = make_model(tmp_path / "model"), tmp_path / "a.txt", make_tokenizer()
+
+    def tokens():
+        found = corpus.build(make_args(folder, path)).source.examples.tokens.tolist()
+        return found, "tokenising" in capsys.readouterr().out
+
+    path.write_text("zq")
+    assert [tokens()[1], tokens()[1]] == [True, False]
+    path.write_text("qz")
+    assert tokens() == (tokenizer.encode("qz") + [1], True)
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    spec["model"]["vocab"]["q"] = 150_000
+    spec["model"]["merges"] = [pair for pair in spec["model"]["merges"] if "q" not in pair]
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    assert tokens()[0][0] == 150_000

@@ -1,0 +1,382 @@
+"""Resuming, stopping, failing safely, and what the output folder holds."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import peft
+import plain
+import pytest
+import torch
+import transformers
+from helpers import (
+    ROOT,
+    assistant,
+    at_step,
+    free_port,
+    load_model,
+    make_args,
+    make_model,
+    run,
+    user,
+    write_rows,
+)
+from safetensors.torch import load_file
+
+from lib.stopping import Stopping
+
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+SFT = ROOT / "examples/sft.jsonl"
+OWN_FLAGS = {
+    "seq": "--max-length 16",
+    "sft": "--lora --lora-r 2",
+    "dpo": "--teacher ema --ema-decay 0.8",
+    "ftpo": "--lora --lora-r 2",
+    "ppo": f"--reward {ROOT}/tests/rewards.py:noisy --advantage gae --group-size 2 --max-new-tokens 4",
+    "distill": "--teacher snapshot --snapshot-every 3 --max-new-tokens 4",
+}
+
+
+def data_for(script, folder):
+    prompts = [{"prompt": prompt, "hint": hint} for prompt, hint, _ in plain.TEXTS]
+    return write_rows(
+        folder / "rows.jsonl", prompts if script in ("ppo", "distill") else plain.rows(script)
+    )
+
+
+def timeless(result):
+    return [line | {"tokens_per_s": 0} for line in result.metrics]
+
+
+def assert_same_weights(a, b, tolerance=0.0):
+    torch.testing.assert_close(a, b, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "script, size", [*((script, 1) for script in OWN_FLAGS), ("dpo", 3), ("ppo", 2)]
+)
+def test_a_killed_run_resumes_bit_for_bit(script, size, tiny, tmp_path):
+    data = data_for(script, tmp_path)
+    flags = f"{OWN_FLAGS[script]} --max-steps 8 --batch-size 2 --lr 0.01 --save-every 2 --resume --save-ema --ema-decay 0.8"
+    flags += f" --eval-data {data} --eval-every 3 --early-stop loss:min --stop-window 3"
+    whole = run(script, tiny, data, tmp_path / "whole", flags, size)
+    updates = 12 if script == "ppo" else 6
+    killed = run(script, tiny, data, tmp_path / "out", flags, size, False, at_step(updates, KILL))
+    assert -signal.SIGKILL in killed.codes and len(killed.metrics) == 5
+    resumed = run(script, tiny, data, tmp_path / "out", flags, size)
+    assert "resuming after step 4" in resumed.output
+    assert timeless(resumed) == timeless(whole) and len(whole.metrics) == 8
+    assert_same_weights(resumed.weights, whole.weights)
+    assert_same_weights(
+        *(load_file(next(r.folder.glob("ema/*.safetensors"))) for r in (whole, resumed))
+    )
+    assert len(list(resumed.folder.glob("checkpoints/*"))) == 3
+
+
+@pytest.mark.parametrize("lora", ["", "--lora --lora-r 3 --merge"])
+@pytest.mark.parametrize("before, after", [((2, "--shard"), (1, "")), ((1, ""), (3, "--shard"))])
+def test_resuming_on_other_ranks(before, after, lora, tiny, tmp_path):
+    data = data_for("dpo", tmp_path)
+    flags = f"{lora} --max-steps 6 --batch-size 3 --lr 1e-3 --save-every 3 --resume --teacher ema --ema-decay 0.8 --early-stop loss:min --stop-window 2 "
+    whole = run("dpo", tiny, data, tmp_path / "whole", flags)
+    run("dpo", tiny, data, tmp_path / "out", flags + before[1], before[0], False, at_step(5, KILL))
+    resumed = run("dpo", tiny, data, tmp_path / "out", flags + after[1], after[0])
+    assert "resuming after step 3" in resumed.output
+    assert [m["loss"] for m in resumed.metrics] == pytest.approx(
+        [m["loss"] for m in whole.metrics], rel=1e-4
+    )
+    assert_same_weights(resumed.weights, whole.weights, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_to_one_rank_checkpoints_all(name, tiny, tmp_path):
+    prelude = at_step(2, f"os.environ['RANK'] == '1' and os.kill(os.getpid(), signal.{name})")
+    result = run("sft", tiny, SFT, tmp_path / "out", "--max-steps 9", 2, False, prelude)
+    assert result.codes == [128 + getattr(signal, name)] * 2
+    assert [path.name for path in result.folder.glob("checkpoints/*")] == ["step-00000002"]
+
+
+@pytest.mark.parametrize("failure", [KILL, "raise OSError(28, 'No space left on device')"])
+def test_a_failed_save_leaves_the_last_checkpoint(failure, tiny, tmp_path):
+    prelude = f"""
+import os, signal, lib.checkpoint as c
+def save_file(tensors, path, real=c.save_file):
+    real(tensors, path)
+    if "00000004" in str(path) and "adam" in path.name:
+        os.truncate(path, 99)
+        {failure}
+c.save_file = save_file
+"""
+    flags = "--max-steps 5 --save-every 2 --resume"
+    failed = run("sft", tiny, SFT, tmp_path / "out", flags, ok=False, prelude=prelude)
+    assert failure == KILL or "No space left" in failed.error
+    resumed = run("sft", tiny, SFT, tmp_path / "out", flags)
+    assert "resuming after step 2" in resumed.output
+    assert [line["step"] for line in resumed.metrics] == [1, 2, 3, 4, 5]
+
+
+def test_long_runs_checkpoint_unasked(tiny, tmp_path):
+    prelude = at_step(2, "import lib.run; lib.run.SAVE_SECONDS = 0")
+    result = run("sft", tiny, SFT, tmp_path / "out", "--max-steps 2", prelude=prelude)
+    assert list(result.folder.glob("checkpoints/step-00000002/weights.safetensors"))
+
+
+@pytest.mark.parametrize("saving", ["", "--save-every 1"])
+def test_nothing_is_overwritten(saving, tiny, tmp_path):
+    model, data = shutil.copytree(tiny, tmp_path / "model"), data_for("sft", tmp_path)
+    flags, out = f"--max-steps 2 {saving}", tmp_path / "out"
+    weights = run("sft", model, data, out, flags).weights
+    again = lambda more, folder=out: run("sft", model, data, folder, f"{flags} {more}", ok=False)  # noqa: E731
+    assert again("--resume --micro-tokens 9").codes == [0]
+    assert "not empty" in again("").error
+    assert "no run here wrote" in again("--resume", model).error
+    assert "--lr was 2e-05 and is now 0.1" in again("--resume --lr 0.1").error
+    assert "cannot write" in again("", data / "out").error
+    make_model(model, seed=5, tie_word_embeddings=True)
+    assert "the model is not" in again("--resume").error
+    write_rows(data, plain.rows("sft", 4))
+    result = again("--resume")
+    assert "the data is not" in result.error
+    assert_same_weights(result.weights, weights)
+
+
+def test_a_nan_reaches_neither_weights_nor_checkpoint(tiny, tmp_path):
+    prelude = at_step(
+        2, "optimizer.param_groups[0]['params'][1].register_hook(lambda g: g * torch.nan)"
+    )
+    result = run(
+        "sft", tiny, SFT, tmp_path / "out", "--max-steps 5 --save-every 1", 2, False, prelude
+    )
+    assert "step 3: grad_norm is nan" in result.error and len(result.gradients) == 2
+    saved = [load_file(path) for path in result.folder.rglob("*.safetensors")]
+    assert saved and all(t.isfinite().all() for tensors in saved for t in tensors.values())
+
+
+def test_a_rank_that_raises_ends_the_others(tiny, tmp_path):
+    prelude = at_step(2, "1 / (os.environ['RANK'] != '0')")
+    result = run("sft", tiny, SFT, tmp_path / "out", "--max-steps 9999", 2, False, prelude)
+    assert all(result.codes) and "ZeroDivisionError" in result.output and len(result.metrics) < 3
+
+
+def test_a_slow_rank_does_not_time_the_others_out(tiny, tmp_path):
+    prelude = """
+import datetime, functools, os, time, torch.distributed as d, lib.examples as e
+d.init_process_group = functools.partial(d.init_process_group, timeout=datetime.timedelta(seconds=3))
+e.read = lambda *args, real=e.read: time.sleep(5 * int(os.environ["RANK"])) or real(*args)
+"""
+    assert (
+        len(run("sft", tiny, SFT, tmp_path / "out", "--max-steps 2", 2, prelude=prelude).metrics)
+        == 2
+    )
+
+
+@pytest.mark.parametrize(
+    "script, flags, cause",
+    [
+        ("sft", "--data missing.jsonl", "missing.jsonl: no such file"),
+        ("sft", "--model ./missing", "neither a folder nor"),
+        ("sft", "--learning-rate 1", "unrecognized arguments: --learning-rate"),
+        ("sft", "--batch-size 0", "not 1 or more"),
+        ("sft", "--max-steps 5 --warmup-steps 5", "less than the run's 5 steps"),
+        ("sft", "--max-length 9999", "this model's limit, 512"),
+        ("sft", "--lora --lora-targets q_proj nope", "nope matches nothing"),
+        ("sft", "--stop-at reward>=1", "this run logs step, loss, token_accuracy"),
+        ("sft", "--early-stop eval_loss:min", "needs --eval-data"),
+        ("dpo", "--teacher dynamic", "cancel the reference"),
+    ],
+)
+def test_mistakes_get_one_line_on_any_number_of_ranks(script, flags, cause, tiny, tmp_path):
+    assert (
+        cause
+        in run(script, tiny, data_for(script, tmp_path), tmp_path / "out", flags, ok=False).error
+    )
+
+
+def test_running_out_of_memory_names_the_flags(tiny, tmp_path):
+    result = run(
+        "sft", tiny, SFT, tmp_path / "out", ok=False, prelude=at_step(1, "torch.empty(2**60)")
+    )
+    assert "--micro-tokens" in result.error and "--gradient-checkpointing" in result.error
+
+
+def test_remote_code_runs_only_when_trusted(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (model / "config.json").write_text(json.dumps(config))
+    (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert "--trust-remote-code" in run("sft", model, SFT, tmp_path / "out", ok=False).error
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("script", OWN_FLAGS)
+def test_a_dry_run_needs_no_weights_and_writes_nothing(script, tiny, tmp_path):
+    model = shutil.copytree(
+        tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    result = run(
+        script,
+        model,
+        data_for(script, tmp_path),
+        tmp_path / "out",
+        f"{OWN_FLAGS[script]} --dry-run",
+    )
+    assert all(words in result.output for words in ("5 rows read", "1 steps", "###", "sharing"))
+    assert not result.folder.exists()
+
+
+def test_stopping_rules_see_window_means():
+    def stops_at(values, name="win", **rules):
+        stopping = Stopping(make_args("none", **rules))
+        for step, value in enumerate(values, 1):
+            stopping.update({"step": step, name: value})
+            if stopping.state["reason"]:
+                return step
+
+    assert stops_at([0.9, 0.5, 0.9, 0.9, 0.9], stop_at="win>=0.85", stop_window=2) == 4
+    assert stops_at([3, 2, 1], "eval_loss", stop_at="eval_loss<=2") == 2
+    patient = dict(early_stop="eval_loss:min", patience=2, min_delta=0.5)
+    assert stops_at([5, 6, 4, 3.9, 3.8, 0], "eval_loss", **patient) == 5
+
+
+def test_a_threshold_stops_every_rank_and_saves(tiny, tmp_path):
+    flags = "--max-steps 99 --lr 0.003 --stop-at chosen_win>=0.85 --stop-window 2"
+    result = run("ftpo", tiny, data_for("ftpo", tmp_path), tmp_path / "out", flags, 2)
+    assert len(result.metrics) < 30 and result.metrics[-1]["chosen_win"] >= 0.85 and result.weights
+
+
+def test_early_stopping_keeps_the_best_model(tiny, tmp_path):
+    rows = plain.rows("sft")
+    data, held_out = (
+        write_rows(tmp_path / "a.jsonl", rows[:2]),
+        write_rows(tmp_path / "b.jsonl", rows[2:]),
+    )
+    flags = f"--eval-data {held_out} --eval-every 2 --early-stop eval_loss:min --patience 2 --max-steps 99 --lr 0.02 --warmup-steps 0"
+    result = run("sft", tiny, data, tmp_path / "out", flags)
+    seen = [line["eval_loss"] for line in result.metrics if "eval_loss" in line]
+    assert len(result.metrics) < 99 and min(seen) == seen[-3]
+    assert plain.sft(load_model(result.folder), None, rows[2:]).item() == pytest.approx(
+        min(seen), rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("flags", ["", "--lora --lora-r 8 --lora-targets all-linear lm_head"])
+@pytest.mark.parametrize("template", [None, plain.TOKENIZER.chat_template])
+def test_a_tuned_base_model_answers_stops_and_goes_on_to_dpo(template, flags, tmp_path):
+    base = make_model(tmp_path / "base", template=template)
+    data = write_rows(
+        tmp_path / "a.jsonl", [{"messages": [user("Mud?"), assistant("It settles.")]}]
+    )
+    out = run("sft", base, data, tmp_path / "sft", f"{flags} --max-steps 40 --lr 0.005").folder
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    prompt = tokenizer.apply_chat_template(
+        [user("Mud?")], add_generation_prompt=True, return_tensors="pt"
+    )
+    reply = load_model(out).generate(**prompt, max_new_tokens=30)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(reply) == "It settles." + ("<|im_end|>" if template else "</s>")
+
+    pair = write_rows(
+        tmp_path / "b.jsonl", [{"prompt": "Mud?", "chosen": "It settles.", "rejected": "No."}]
+    )
+    for n, lora in enumerate(["", "--lora"]):
+        (first,) = run("dpo", out, pair, tmp_path / f"dpo{n}", lora).metrics
+        assert first["logp_chosen"] > -1 and first["reward_margin"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_small_fine_tune_is_not_rounded_away_and_old_fields_survive(tmp_path):
+    base = make_model(tmp_path / "base", dtype=torch.bfloat16)
+    config = json.loads((base / "config.json").read_text())
+    del config["rope_parameters"]
+    (base / "config.json").write_text(json.dumps(config | {"rope_theta": 1234.0}))
+    out = run("sft", base, SFT, tmp_path / "out", "--lr 1e-6 --max-steps 2 --dtype bfloat16").folder
+    before, after = (
+        load_model(folder).model.layers[0].mlp.up_proj.weight for folder in (base, out)
+    )
+    assert (before != after).float().mean() > 0.9
+    assert json.loads((out / "config.json").read_text())["rope_theta"] == 1234.0
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        assert (out / name).read_bytes() == (base / name).read_bytes()
+    assert (
+        load_model(run("sft", base, SFT, tmp_path / "same", "--lr 0").folder).dtype
+        == torch.bfloat16
+    )
+
+
+def test_merging_an_adapter_on_a_tied_head(tiny, tmp_path):
+    flags = "--lora --lora-r 2 --lora-last-layers 1 --merge --max-steps 3 --lr 0.01"
+    out = run("ftpo", tiny, data_for("ftpo", tmp_path), tmp_path / "out", flags).folder
+    adapted = load_file(out / "adapter/adapter_model.safetensors")
+    assert {name.split(".")[4] if "layers" in name else name.split(".")[2] for name in adapted} == {
+        "1",
+        "lm_head",
+    }
+    ids, base, merged = torch.arange(4, 24)[None], load_model(tiny), load_model(out)
+    assert torch.equal(base.model.embed_tokens.weight, merged.model.embed_tokens.weight)
+    assert not torch.allclose(base(ids).logits, merged(ids).logits, atol=0.01)
+    trained = peft.PeftModel.from_pretrained(base, out / "adapter")
+    torch.testing.assert_close(trained(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_the_saved_average(tiny, tmp_path):
+    result = run(
+        "sft", tiny, SFT, tmp_path / "out", "--max-steps 1 --lr 0.1 --save-ema --ema-decay 0.75"
+    )
+    start, average = (
+        load_file(folder / "model.safetensors") for folder in (tiny, result.folder / "ema")
+    )
+    assert_same_weights(
+        average, {n: 0.75 * start[n] + 0.25 * w for n, w in result.weights.items()}, 1e-6
+    )
+
+
+def test_from_scratch_learns_without_weights(tiny, tmp_path):
+    model = shutil.copytree(
+        tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    flags = "--from-scratch --max-length 32 --max-steps 30 --lr 0.01 --eval-fraction 0.1"
+    result = run("seq", model, ROOT / "examples/seq.txt", tmp_path / "out", flags)
+    before = json.loads((result.folder / "run.json").read_text())["before_training"]
+    assert result.metrics[-1]["eval_loss"] < before["eval_loss"] - 0.3
+    assert before["eval_perplexity"] == pytest.approx(
+        torch.tensor(before["eval_loss"]).exp().item(), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "name, pattern", [("tensorboard", "tensorboard/events*"), ("wandb", "wandb/*/*.wandb")]
+)
+def test_reporting(name, pattern, tiny, tmp_path):
+    pytest.importorskip(name)
+    offline = "import os; os.environ.update(WANDB_MODE='offline', WANDB_ERROR_REPORTING='false')"
+    result = run("sft", tiny, SFT, tmp_path / "out", f"--report-to {name}", prelude=offline)
+    assert b"token_accuracy" in next(result.folder.glob(pattern)).read_bytes()
+
+
+def test_two_torchrun_agents_train_as_one_process_does(tiny, tmp_path):
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+    ]
+    script = [
+        ROOT / "train_sft.py",
+        "--model",
+        tiny,
+        "--data",
+        SFT,
+        "--dtype",
+        "float32",
+        "--output-dir",
+        tmp_path / "two",
+    ]
+    agents = [subprocess.Popen([*map(str, [*launch, "--node-rank", n, *script])]) for n in (0, 1)]
+    assert [agent.wait(timeout=200) for agent in agents] == [0, 0]
+    one = run("sft", tiny, SFT, tmp_path / "one")
+    assert_same_weights(load_file(tmp_path / "two/model.safetensors"), one.weights, 1e-5)

@@ -1,0 +1,211 @@
+"""Sampling, and the three scripts built on it."""
+
+import json
+
+import numpy as np
+import plain
+import pytest
+import torch
+from helpers import ROOT, assistant, load_model, make_args, make_model, run, user, write_rows
+
+from lib import hits, load, sample
+from lib.policy import Policy
+
+REWARDS = f"--reward {ROOT}/tests/rewards.py"
+QUESTIONS = ROOT / "examples/questions.jsonl"
+
+
+def sampler(folder, **changes):
+    args = make_args(folder, **dict(max_new_tokens=6, temperature=1.0, sample_batch=64) | changes)
+    policy = Policy(load.model(args), args)
+    return lambda prompts, stops=(3,): [
+        r.tolist() for r in sample.replies(policy, prompts, list(stops), args)
+    ]
+
+
+@pytest.mark.parametrize("model", ["tiny", "hybrid"])
+def test_greedy_replies_equal_unbatched_ones_and_keep_their_stop(model, request):
+    folder, prompts = request.getfixturevalue(model), [np.arange(5, n) for n in (7, 30, 12)]
+    stock, expected = load_model(folder), []
+    for prompt in prompts:
+        ids = prompt.tolist()
+        for _ in range(6):
+            ids.append(stock(torch.tensor([ids])).logits[0, -1].argmax().item())
+        expected.append(ids[len(prompt) :])
+    greedy = sampler(folder, temperature=0)
+    assert greedy(prompts) == expected
+    assert greedy(prompts, [expected[1][0]])[1] == expected[1][:1]
+
+
+def test_samples_follow_the_model_whatever_the_batch_or_its_own_settings(tmp_path):
+    folder, prompt = make_model(tmp_path), np.arange(5, 12)
+    (folder / "generation_config.json").write_text(
+        '{"do_sample": true, "top_k": 1, "repetition_penalty": 5.0}'
+    )
+    drawn = sampler(folder, max_new_tokens=1, temperature=0.3, sample_batch=4000)([prompt] * 4000)
+    wanted = (load_model(folder)(torch.tensor(prompt[None])).logits[0, -1] / 0.3).softmax(-1)
+    assert (torch.tensor(drawn)[:, 0].bincount(minlength=400) / 4000 - wanted).abs().max() < 0.02
+    assert (
+        sampler(folder, sample_batch=2)([prompt] * 5)
+        == sampler(folder)([prompt] * 5)
+        != sampler(folder, seed=1)([prompt] * 5)
+    )
+
+
+def test_bans_match_whole_words_in_any_case(tmp_path):
+    (tmp_path / "ban.txt").write_bytes(
+        "\ufeffDelve\r\n\r\na  testament to\r\ncouldn't\r\n".encode()
+    )
+    ban = hits.Ban(tmp_path / "ban.txt")
+    found = ban.hits("DELVE, delved, A testament\nto it; couldn’t")
+    assert found == [(0, "delve"), (15, "a testament to"), (34, "couldn't")]
+    assert [ban.begins(token) for token in (" Del", " a", " dig")] == [True, True, False]
+
+
+def test_loops():
+    unit = "the cat sat down, "
+    assert hits.loops("Now: " + unit * 4) == [(5 + len(unit), unit.strip())]
+    assert (
+        not hits.loops("Now: " + unit * 3)
+        and not hits.loops("ha " * 19)
+        and not hits.loops("-" * 99)
+    )
+    assert [hit.at for hit in hits.loops("ha " * 20 + "and " + unit * 5)] == [3, 64 + len(unit)]
+
+
+def test_mining_then_ftpo_removes_a_word_and_a_loop(tiny, tmp_path):
+    replies = ["It is the mill."] * 3 + ["It is a pond.", "So " + "on and " * 12]
+    chats = [{"messages": [user(f"Say {i}"), assistant(replies[i % 5])]} for i in range(40)]
+    data = write_rows(tmp_path / "chats.jsonl", chats)
+    model = run("sft", tiny, data, tmp_path / "sft", "--max-steps 120 --lr 0.01").folder
+    (tmp_path / "ban.txt").write_text("the mill\n")
+    flags = f"--ban {tmp_path}/ban.txt --loops --max-new-tokens 40 --samples 2"
+
+    def mine(model, name, size=1):
+        result = run(
+            "mine_ftpo",
+            model,
+            data,
+            tmp_path / "unused",
+            f"{flags} --output {tmp_path / name}",
+            size,
+        )
+        assert "per 1,000" in result.output
+        return [json.loads(line) for line in (tmp_path / name).open()]
+
+    rows = mine(model, "before.jsonl")
+    assert rows == mine(model, "two ranks.jsonl".replace(" ", "_"), size=2)
+    banned = [row for row in rows if row["hit"] == "the mill"]
+    assert 20 < len(banned) < len(rows)
+    for row in rows:
+        assert plain.TOKENIZER.decode(row["prompt_ids"]) == row["context_with_chat_template"]
+        assert row["rejected_token_id"] not in row["chosen_ids"]
+    assert {row["rejected_decoded"] for row in banned} == {" the"}
+    assert not {" t", " th", "."} & {text for row in banned for text in row["multi_chosen_decoded"]}
+    assert (
+        "exists already"
+        in run("mine_ftpo", model, data, tmp_path, f"{flags} --output {data}", ok=False).error
+    )
+
+    tuned = run(
+        "ftpo",
+        model,
+        tmp_path / "before.jsonl",
+        tmp_path / "ftpo",
+        "--lora --max-steps 60 --lr 0.002",
+    )
+    assert len(mine(tuned.folder, "after.jsonl")) < len(rows) / 5
+
+
+@pytest.mark.parametrize("advantage", ["group", "gae"])
+def test_ppo_raises_the_reward_on_unseen_prompts(advantage, tiny, tmp_path):
+    flags = f"{REWARDS}:vowels --advantage {advantage} --max-new-tokens 4 --max-steps 25 --lr 0.005 --eval-fraction 0.2"
+    result = run("ppo", tiny, QUESTIONS, tmp_path / "out", flags)
+    before = json.loads((result.folder / "run.json").read_text())["before_training"]
+    first, last = result.metrics[0], result.metrics[-1]
+    assert last["eval_reward"] > 2 * before["eval_reward"]
+    assert first["kl"] == pytest.approx(0, abs=1e-6) and last["kl"] > 0
+    assert first["entropy"] > 5 and max(line["clip_fraction"] for line in result.metrics) > 0
+    assert load_model(result.folder)
+
+
+@pytest.mark.parametrize(
+    "script, flags",
+    [
+        ("ppo", f"{REWARDS}:vowels --advantage gae --group-size 2 --entropy-weight 0.1"),
+        ("ppo", f"{REWARDS}:vowels --group-size 3 --lora --lora-r 2"),
+        ("distill", "--teacher dynamic --divergence js"),
+        ("distill", "--teacher-model OTHER --divergence reverse"),
+    ],
+)
+def test_sampling_trainers_do_not_depend_on_ranks(script, flags, tiny, hybrid, tmp_path):
+    flags = (
+        flags.replace("OTHER", str(hybrid))
+        + " --max-new-tokens 5 --max-steps 2 --batch-size 2 --lr 1e-4 "
+    )
+    one, *others = (
+        run(script, tiny, ROOT / "examples/distill.jsonl", tmp_path / str(size), flags + more, size)
+        for size, more in [(1, ""), (2, "--micro-tokens 1 --sample-batch 1"), (3, "--shard")]
+    )
+    for other in others:
+        for ours, theirs in zip(one.metrics, other.metrics, strict=True):
+            assert ours["grad_norm"] > 0
+            assert ours | {"tokens_per_s": 0} == pytest.approx(
+                theirs | {"tokens_per_s": 0}, rel=2e-3, abs=1e-5
+            )
+
+
+@pytest.mark.parametrize(
+    "name, cause", [("raises", "ZeroDivisionError"), ("infinite", "returned inf")]
+)
+def test_a_bad_reward_names_its_row(name, cause, tiny, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "Salt?"}, {"prompt": "Mud?"}])
+    error = run(
+        "ppo", tiny, data, tmp_path / "out", f"{REWARDS}:{name} --max-new-tokens 2", 2, False
+    ).error
+    assert "a.jsonl, line 2" in error and cause in error
+
+
+def test_distillation_equals_the_plain_divergence(tiny, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "Mud?", "hint": "Be brief."}])
+    (logged,) = run(
+        "distill", tiny, data, tmp_path / "out", "--temperature 0 --max-new-tokens 4"
+    ).metrics
+    model, divergences = load_model(tiny), []
+    chats = [
+        plain.TOKENIZER.apply_chat_template([user(t)], add_generation_prompt=True)["input_ids"]
+        for t in ("Mud?", "Mud?\n\nBe brief.")
+    ]
+    for _ in range(4):
+        q, p = (model(torch.tensor([ids])).logits[0, -1].softmax(-1) for ids in chats)
+        divergences.append((p * (p / q).log()).sum().item())
+        chats = [[*ids, q.argmax().item()] for ids in chats]
+    assert logged["loss"] == pytest.approx(np.mean(divergences), rel=1e-3)
+
+
+@pytest.mark.parametrize("teacher", ["fixed", "ema", "snapshot"])
+def test_a_distilled_hint_is_followed_unasked(teacher, tiny, tmp_path):
+    chats = [
+        {"prompt": f"Say {i}" + "\n\nZZZ" * (i % 2), "completion": "yes" if i % 2 else "no"}
+        for i in range(32)
+    ]
+    model = run(
+        "sft",
+        tiny,
+        write_rows(tmp_path / "a.jsonl", chats),
+        tmp_path / "sft",
+        "--max-steps 60 --lr 0.01",
+    ).folder
+    data = write_rows(
+        tmp_path / "b.jsonl", [{"prompt": f"Say {i}", "hint": "ZZZ"} for i in range(32)]
+    )
+    flags = f"--teacher {teacher} --snapshot-every 15 --max-steps 25 --lr 0.003 --max-new-tokens 4"
+    student = run("distill", model, data, tmp_path / "out", flags).folder
+    prompt = plain.TOKENIZER.apply_chat_template(
+        [user("Say 40")], add_generation_prompt=True, return_tensors="pt"
+    )
+    said = [
+        plain.TOKENIZER.decode(load_model(m).generate(**prompt, max_new_tokens=5)[0])
+        for m in (model, student)
+    ]
+    assert said[0].endswith("no<|im_end|>") and said[1].endswith("yes<|im_end|>")
