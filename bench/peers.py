@@ -74,6 +74,11 @@ def train_trl(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
         micro = math.gcd(micro, batch) if GPU else 1
     elif args.peer != "trl":
         tuning["train_sampling_strategy"] = "group_by_length"
+        if args.objective == "dpo":  # the sampler needs a column of lengths, kept until then
+            sides = [[row["prompt"] + row[side] for side in ("chosen", "rejected")] for row in rows]
+            lengths = [max(map(len, tokenizer(pair)["input_ids"])) for pair in sides]
+            rows = [row | {"length": n} for row, n in zip(rows, lengths, strict=True)]
+            tuning["remove_unused_columns"] = False
     if args.in_order:
         tuning |= dict(train_sampling_strategy="sequential")
 

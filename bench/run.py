@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import constants
 
 from bench import peers, workloads
 from lib.options import native_dtype
@@ -72,10 +73,9 @@ def measure(
     else:
         command = [peers.__file__, who, objective, *command, "--micro-batch", args.micro_batch]
     environment = dict(os.environ)
-    if who == "plaintune":
-        environment["XDG_CACHE_HOME"] = str(scratch)  # so that the corpus is tokenised anew
-    elif who != "trl":
-        environment["THP_MEM_ALLOC_ENABLE"] = "1"  # ours sets it, and it helps any program
+    environment["THP_MEM_ALLOC_ENABLE"] = str(int(who != "trl"))  # it helps the tuned peers too
+    if objective == "seq":  # so that the corpus is tokenised anew, but no model downloaded
+        environment |= {"XDG_CACHE_HOME": str(scratch), "HF_HOME": constants.HF_HOME}
     began = time.perf_counter()
     done = subprocess.run(
         [sys.executable, ROOT / "bench/watch.py", report, *map(str, command)],

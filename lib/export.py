@@ -68,6 +68,11 @@ def save_tokenizer(model: Any, args: Args, data: Data, folder: Path) -> None:
     known = settings.eos_token_id if settings.eos_token_id is not None else []
     known = known if isinstance(known, list) else [known]
     settings.eos_token_id = list(dict.fromkeys(data.stops + known)) or None
+    if args.lora and not args.merge and not set(data.stops) <= set(known):
+        ranks.say(
+            "transformers takes an adapter's stop tokens from its base, which lacks this one's: "
+            "generate with the GenerationConfig in this folder, or save with --merge"
+        )
     settings._from_model_config = False  # or loading would take the stop tokens from there
     settings.to_json_file(folder / "generation_config.json")
 

@@ -112,7 +112,6 @@ def leave(status: int) -> NoReturn:
 
 def launch(main: Callable[[], None]) -> None:
     """Run a script's main() on this rank, under torchrun or alone."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages make large CPU tensors cheap
     # What these libraries warn of is either handled here or is an error of ours.
     warnings.filterwarnings("ignore", module="torch|transformers|peft|huggingface_hub")
     transformers.logging.set_verbosity_error()

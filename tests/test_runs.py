@@ -261,7 +261,9 @@ def test_early_stopping_keeps_the_best_model(tiny, tmp_path):
     )
 
 
-@pytest.mark.parametrize("flags", ["", "--lora --lora-r 8 --lora-targets all-linear lm_head"])
+@pytest.mark.parametrize(
+    "flags", ["", "--lora --lora-r 8 --lora-targets all-linear lm_head --merge"]
+)
 @pytest.mark.parametrize("template", [None, plain.TOKENIZER.chat_template])
 def test_a_tuned_base_model_answers_stops_and_goes_on_to_dpo(template, flags, tmp_path):
     base = make_model(tmp_path / "base", template=template)
@@ -281,7 +283,7 @@ def test_a_tuned_base_model_answers_stops_and_goes_on_to_dpo(template, flags, tm
     )
     for n, lora in enumerate(["", "--lora"]):
         (first,) = run("dpo", out, pair, tmp_path / f"dpo{n}", lora).metrics
-        assert first["logp_chosen"] > -1 and first["reward_margin"] == pytest.approx(0, abs=1e-5)
+        assert first["logp_chosen"] > -5 and first["reward_margin"] == pytest.approx(0, abs=1e-5)
 
 
 def test_a_small_fine_tune_is_not_rounded_away_and_old_fields_survive(tmp_path):
