@@ -7,27 +7,19 @@ alternatives there are chosen. Without --output, it only measures the model.
         --data examples/stories.jsonl --ban examples/ban.txt --output runs/rows.jsonl
 """
 
-import hashlib
 import json
 import os
 from argparse import Namespace as Args
-from bisect import bisect_right
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
 from tqdm import tqdm
 
-from lib import examples, hits, load, options, ranks, sample
+from lib import examples, hits, load, mining, options, ranks, sample
 from lib.errors import UserError
 from lib.options import count, fraction, natural
 from lib.policy import Policy
-from lib.tokens import Example, continued
-
-TOP, MIN_P = 20, 0.01  # the alternatives: among the likeliest 20, and a hundredth of the best
 
 
 def parse_args() -> Args:
@@ -50,96 +42,48 @@ def parse_args() -> Args:
     return args
 
 
-def token_at(tokenizer: Any, reply: np.ndarray, character: int) -> int:
-    """Which token of the reply covers this character of its text."""
-
-    def length(last: int) -> int:
-        return len(tokenizer.decode(reply[: last + 1].tolist(), skip_special_tokens=True))
-
-    return bisect_right(range(len(reply)), character, key=length)
-
-
-def likeliest(logits: Tensor, targets: Tensor) -> Tensor:  # (n, V) -> (n, TOP, 2): id, p
-    top = logits.float().softmax(-1).topk(TOP)
-    return torch.stack([top.indices, top.values], -1)
-
-
-def to_row(hit: Example, top: Tensor, tokenizer: Any, ban: hits.Ban | None) -> dict[str, Any]:
-    *context, rejected = hit.sequences[0].ids.tolist()
-    word, usable = tokenizer.decode([rejected]), {}
-    for token, p in top.tolist():
-        text = tokenizer.decode([int(token)], skip_special_tokens=True)
-        is_new = hits.folded(text) != hits.folded(word) and not (ban and ban.begins(text))
-        if is_new and any(map(str.isalnum, text)):
-            usable[int(token)] = p
-    chosen = [token for token, p in usable.items() if p >= MIN_P * max(usable.values())]
-    return hit.extra | {
-        "rejected_decoded": word,
-        "multi_chosen_decoded": [tokenizer.decode([token]) for token in chosen],
-        "context_with_chat_template": tokenizer.decode(context),
-        "rejected_token_id": rejected,
-        "chosen_ids": chosen,
-        "prompt_ids": context,
-    }
-
-
 def main() -> None:
     args = parse_args()
     ban = hits.Ban(args.ban) if args.ban else None
+    finders = ([ban.hits] if ban else []) + ([hits.loops] if args.loops else [])
     template, render, fit = examples.prompt_reader(args)
-    prompts = examples.read(args, args.data, template, render, fit).examples
-    prompts = [prompt for prompt in prompts for _ in range(args.samples)]
+    source = examples.read(args, args.data, template, render, fit)
+    prompts = [e.sequences[0].ids for e in source.examples for _ in range(args.samples)]
     tokenizer = template.tokenizer
     stops = tokenizer.convert_tokens_to_ids(sorted(template.stops))
     policy = Policy(load.frozen(args.model, args), args)
 
     found: Counter[str] = Counter()
-    bigrams: set[tuple[int, int]] = set()
-    tokens = written = 0
-    writes, size = args.output and ranks.rank() == 0, args.sample_batch * ranks.size()
-    if writes:
-        args.output.parent.mkdir(parents=True, exist_ok=True)
-    with open(args.output if writes else os.devnull, "w", encoding="utf-8") as file:
+    bigrams: Counter[tuple[int, int]] = Counter()
+    tokens, written, size = 0, 0, args.sample_batch * ranks.size()
+    output = args.output if args.output and ranks.rank() == 0 else Path(os.devnull)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with open(output, "w", encoding="utf-8", buffering=1) as file:
         for first in tqdm(range(0, len(prompts), size), disable=ranks.rank() > 0 or None):
-            some, wrong = prompts[first : first + size], []
-            ids = [prompt.sequences[0].ids for prompt in some]
-            for prompt, reply in zip(
-                some, sample.replies(policy, ids, stops, args, first=first), strict=True
-            ):
+            some, mistakes = prompts[first : first + size], []
+            replies = sample.replies(policy, some, stops, args, first=first)
+            for prompt, reply in zip(some, replies, strict=True):
                 text = tokenizer.decode(reply.tolist(), skip_special_tokens=True)
-                tokens += len(reply)
-                bigrams.update(zip(reply.tolist(), reply[1:].tolist(), strict=False))
-                for hit in (ban.hits(text) if ban else []) + (
-                    hits.loops(text) if args.loops else []
-                ):
+                for hit in (hit for find in finders for hit in find(text)):
                     found[hit.text] += 1
-                    at, asked = token_at(tokenizer, reply, hit.at), prompt.sequences[0].ids
-                    sequence = continued(np.r_[asked, reply[:at]], reply[at : at + 1])
-                    name = hashlib.sha256(asked.tobytes()).hexdigest()[:12]
-                    wrong.append(Example([sequence], {"prompt_id": name, "hit": hit.text}))
+                    mistakes.append(mining.up_to(hit, prompt, reply, tokenizer))
+                tokens += len(reply)
+                bigrams.update(pairwise(reply.tolist()))
 
-            if args.output and wrong:
-                tops = policy.collect(wrong, lambda batch: policy(batch, likeliest).scores)
-                rows = [
-                    to_row(e, top[0], tokenizer, ban) for e, top in zip(wrong, tops, strict=True)
-                ]
-                lines = [
-                    json.dumps(row, ensure_ascii=False) + "\n" for row in rows if row["chosen_ids"]
-                ]
-                file.writelines(lines)
-                file.flush()
-                written += len(lines)
+            if args.output and mistakes:
+                tops = policy.collect(mistakes, lambda b: policy(b, mining.likeliest).scores)
+                for mistake, top in zip(mistakes, tops, strict=True):
+                    if (row := mining.to_row(mistake, top, tokenizer, ban))["chosen_ids"]:
+                        file.write(json.dumps(row, ensure_ascii=False) + "\n")
+                        written += 1
 
-    ranks.say(
-        f"{found.total():,} hits in {tokens:,} tokens: {1000 * found.total() / tokens:.2f} per "
-        f"1,000. Distinct bigrams: {len(bigrams) / max(1, tokens - len(prompts)):.1%}"
-    )
+    total = found.total()
+    ranks.say(f"{total:,} hits in {tokens:,} tokens: {1000 * total / tokens:.2f} per 1,000")
     for text, times in found.most_common(10):
         ranks.say(f"{times:7,}  {text[:80]}")
+    ranks.say(f"distinct bigrams: {len(bigrams) / max(1, bigrams.total()):.1%}")
     if args.output:
-        ranks.say(
-            f"{written:,} rows in {args.output}; {found.total() - written:,} hits had no alternative"
-        )
+        ranks.say(f"{written:,} rows in {args.output}; {total - written:,} hits had no alternative")
 
 
 if __name__ == "__main__":

@@ -134,7 +134,8 @@ def main() -> None:
     ]
     print(f"{args.model}, {args.dtype}, {device};", *(f"{n} {version(n)}" for n in libraries))
     print(
-        "| Objective | Trainer | Rows/s | plaintune's lead | Process, s | Peak, GiB | Of ceiling | First loss |"
+        "| Objective | Trainer | Rows/s | plaintune's lead "
+        "| Process, s | Peak, GiB | Of ceiling | First loss |"
     )
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as name:

@@ -49,7 +49,7 @@ def tiles(tree: Tree, window: int | None, device: torch.device) -> Tiles:
     return Tiles(torch.as_tensor(np.concatenate(keys), device=device), masks)
 
 
-def block_mask(tree: Tree, window: int | None) -> BlockMask:
+def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMask:
     """Tiles are classed by their extremes, so nothing of size (T, T) is built."""
     ends, depths = tree.end.reshape(-1, TILE), tree.depth.reshape(-1, TILE)
     q, k = np.arange(len(ends))[:, None], np.arange(len(ends))
@@ -59,11 +59,11 @@ def block_mask(tree: Tree, window: int | None) -> BlockMask:
         live &= depths.min(1)[:, None] - depths.max(1) < window
         full &= depths.max(1)[:, None] - depths.min(1) < window
     partial_counts, partial_indices, full_counts, full_indices = (
-        to_device(table.astype(np.int32))[None, None]
+        to_device(table.astype(np.int32), device)[None, None]
         for kind in (live & ~full, full)
         for table in (kind.sum(1), np.argsort(~kind, axis=1, kind="stable"))
     )
-    end, depth = (to_device(array.astype(np.int32)) for array in (tree.end, tree.depth))
+    end, depth = (to_device(array.astype(np.int32), device) for array in (tree.end, tree.depth))
     return BlockMask.from_kv_blocks(
         partial_counts,
         partial_indices,

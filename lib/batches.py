@@ -34,11 +34,19 @@ class Batch:
         sequences = [sequence for example in examples for sequence in example.sequences]
         self.counts = [sequence.count for sequence in sequences]
         self.lengths = join([self.counts], float)
-        self.inputs, paths = layout([ids for example in examples for ids in inputs_of(example)])
+        self.inputs, self.paths = layout(
+            [ids for example in examples for ids in inputs_of(example)]
+        )
         # The output at one position scores the token at the next.
-        self.at = join([path[s.trained[1:]] for path, s in zip(paths, sequences, strict=True)])
+        self.at = join([path[s.trained[1:]] for path, s in zip(self.paths, sequences, strict=True)])
         self.targets = join([sequence.ids[sequence.trained] for sequence in sequences])  # (N,)
         self.owner = join([np.repeat(np.arange(len(sequences)), self.counts)])  # (N,)
+
+    def real(self) -> Tensor:
+        """1 where the input is not padding, and at least once, so that it can divide."""
+        mask = np.zeros(self.inputs["input_ids"].shape, np.int64)
+        mask.flat[np.concatenate([[0], *self.paths])] = 1
+        return to_device(mask)
 
     def sum_per_sequence(self, values: Tensor) -> Tensor:  # (N,) -> (sequences,)
         # In float32, a long sum would depend on the order in which a GPU adds it up.

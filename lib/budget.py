@@ -1,7 +1,7 @@
 """Defaults for the options that change a run's cost and never its result."""
 
 from argparse import Namespace as Args
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,14 @@ from .forward import CHUNK
 
 CPU_TOKENS = 1024  # enough to keep the matrix products efficient
 GPU_TOKENS = 16384  # more is no faster
-HEAD_BYTES = 8 * CHUNK["cuda"]  # one chunk of logits, its softmax and its gradient
+HEAD_BYTES = 14 * CHUNK["cuda"]  # one chunk of logits, its softmax and its gradient
+
+
+class Plan(NamedTuple):
+    tokens: int  # in a micro-batch
+    checkpoint: bool  # recompute each block in backward()
+    compile: bool
+    shard: bool
 
 
 def tokens_that_fit(model: Any, args: Args, memory: float, checkpointing: bool) -> int:
@@ -37,11 +44,13 @@ def tokens_that_fit(model: Any, args: Args, memory: float, checkpointing: bool) 
     return int(free / per_token)
 
 
-def settle(model: Any, args: Args, data: Data) -> tuple[int, bool, bool]:
-    """The tokens in a micro-batch, whether to checkpoint the layers, and whether to compile."""
+def plan(model: Any, args: Args, data: Data | None) -> Plan:
+    shard = getattr(args, "shard", False) and ranks.size() > 1
+    if data is None:
+        return Plan(CPU_TOKENS, False, False, shard)
     tokens, checkpointing = args.micro_tokens, args.gradient_checkpointing
-    if ranks.device().type == "cpu":
-        return tokens or CPU_TOKENS, checkpointing, args.compile == "on"
+    if ranks.device().type == "cpu":  # where compiling costs minutes and gains nothing
+        return Plan(tokens or CPU_TOKENS, checkpointing, args.compile == "on", shard)
 
     steps = range(min(data.steps_per_epoch, 50))
     reply = getattr(args, "max_new_tokens", 0)
@@ -57,4 +66,5 @@ def settle(model: Any, args: Args, data: Data) -> tuple[int, bool, bool]:
     # Compiling takes most of a minute and about halves the rest, so it needs a few minutes' work.
     work = sum(sizes) / len(steps) * data.steps * model.num_parameters() / ranks.size()
     long_enough = work > 2e15 or data.steps >= 1000
-    return tokens, checkpointing, args.compile == "on" or (args.compile == "auto" and long_enough)
+    compiling = args.compile == "on" or (args.compile == "auto" and long_enough)
+    return Plan(tokens, checkpointing, compiling, shard)

@@ -69,7 +69,7 @@ class Data:
 
         held = self.hold_out(args.eval_fraction)
         self.train = np.flatnonzero(~held)  # indices into the source
-        self.held_out = [self.source.examples[i] for i in np.flatnonzero(held)]
+        self.held_out = [self.source.examples[i] for i in np.flatnonzero(held).tolist()]
         self.counts = {"data": self.source.counts}
         if args.eval_data:
             self.held_out, self.counts["eval_data"] = list(sources[1].examples), sources[1].counts

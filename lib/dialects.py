@@ -89,7 +89,8 @@ def skeleton(shape: Shape, has_tools: bool) -> tuple[list[Message], list[Any], d
 
 def choose(render: Render, shape: Shape, has_tools: bool) -> Dialect:
     chat, tools, words = skeleton(shape, has_tools)
-    losses, refusals = [], []
+    omissions: list[list[str]] = []
+    refusals = []
     for dialect in DIALECTS:
         try:
             rendered = "".join(render(dialect(chat), tools))
@@ -97,10 +98,13 @@ def choose(render: Render, shape: Shape, has_tools: bool) -> Dialect:
             refusals.append(error)
             continue
         if "'type': 'text'" not in rendered:  # that would be a list of parts, printed
-            losses.append({what: 1 for word, what in words.items() if word not in rendered})
-            if not losses[-1]:
+            omissions.append(sorted({what for word, what in words.items() if word not in rendered}))
+            if not omissions[-1]:
                 return dialect
-    raise unfit(f"leaves out {' and '.join(min(losses, key=len))}") if losses else refusals[0]
+    if not omissions:
+        raise refusals[0]
+    fewest = min(omissions, key=len)
+    raise unfit(f"leaves out {' and '.join(fewest)}")
 
 
 def unfit(cause: str) -> UserError:

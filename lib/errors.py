@@ -15,7 +15,8 @@ class Dropped(Exception):
 @contextmanager
 def blame(where: str, *kinds: type[Exception]) -> Iterator[None]:
     """Say where a UserError happened, and treat errors of these other kinds as one too."""
+    caught: tuple[type[Exception], ...] = (UserError, *kinds)
     try:
         yield
-    except (UserError, *kinds) as error:
+    except caught as error:
         raise UserError(f"{where}: {error}") from error

@@ -18,7 +18,7 @@ from .errors import UserError, blame
 # These may change when a run resumes. The data is compared by its tokens, not its file names.
 FREE = {
     "micro_tokens", "gradient_checkpointing", "compile", "shard", "sample_batch", "output_dir",
-    "save_every", "resume", "report_to", "merge", "trust_remote_code", "started", "data",
+    "save_every", "resume", "report_to", "trust_remote_code", "started", "data",
     "eval_data", "columns", "chat_template",
 }  # fmt: skip
 OUTPUTS = ("metrics.jsonl", "checkpoints", "*config.json", "*.safetensors", "tokenizer*")

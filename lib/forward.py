@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from . import lora
 from .batches import Batch
 
-CHUNK = {"cuda": 2**29, "cpu": 2**24}  # logits that exist at once
+CHUNK = {"cuda": 2**28, "cpu": 2**24}  # logits that exist at once
 Score = Callable[..., Tensor]  # (logits (n, V), targets (n,), *aligned (n, ...)) -> (n, ...)
 
 
@@ -63,7 +63,7 @@ class Scorer(nn.Module):
 
     def __init__(self, model: Any, squash: Squash, dtype: str, value_head: bool) -> None:
         super().__init__()
-        self.model, self.squash, self.bfloat16 = model, squash, dtype == "bfloat16"
+        self.model, self.squash, self.mixed = model, squash, dtype == "bfloat16"
         self.compiled = False
         self.value_head = None
         if value_head:
@@ -74,15 +74,15 @@ class Scorer(nn.Module):
                 nn.init.zeros_(weight)
 
     def autocast(self, device: torch.device) -> torch.autocast:
-        return torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16)
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.mixed)
 
     def forward(
         self, batch: Batch, score: Score | None, aligned: tuple[Tensor, ...], router: float
     ) -> Output:
         model, device = lora.plain(self.model), batch.at.device
-        asked = {"output_router_logits": True} if router else {}
+        asked = {"output_router_logits": True, "attention_mask": batch.real()} if router else {}
         with self.autocast(device):
-            hidden, output = run_body(model, **batch.inputs, **asked)
+            hidden, output = run_body(model, **batch.inputs | asked)
             hidden = hidden.index_select(0, batch.at)  # (N, D)
             head = model.get_output_embeddings()
             if score is None:

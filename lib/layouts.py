@@ -1,7 +1,7 @@
 """Two ways to hand a model several sequences: padded rows, or one row that is a prefix tree.
 
 Each gives the model's inputs and, for every sequence, where its tokens lie in the flattened
-output. Every sequence scores as it would alone.
+output. In both, every sequence scores as it would alone.
 """
 
 from collections.abc import Sequence
@@ -17,15 +17,6 @@ from .ranks import to_device
 Laid = tuple[dict[str, Any], list[np.ndarray]]
 
 
-def as_inputs(
-    paths: list[np.ndarray], device: torch.device, **arrays: np.ndarray
-) -> dict[str, Any]:
-    real = np.zeros(arrays["input_ids"].shape, np.int64)
-    real.flat[np.concatenate([[0], *paths])] = 1  # never all padding, which would divide by zero
-    move: Any = to_device if device.type == "cuda" else torch.as_tensor
-    return {name: move(array) for name, array in (arrays | {"attention_mask": real}).items()}
-
-
 @dataclass
 class Padded:
     """A row for each sequence, with the model's own attention. It suits any causal model."""
@@ -36,9 +27,9 @@ class Padded:
         width = max([2, *map(len, sequences)])
         ids = np.zeros((max(1, len(sequences)), width), np.int64)  # a rank with no rows still runs
         for row, sequence in zip(ids, sequences, strict=False):
-            row[: len(sequence)] = sequence  # the padding comes after, so no token sees it
+            row[: len(sequence)] = sequence  # the padding comes after, so it needs no mask
         paths = [i * width + np.arange(len(sequence)) for i, sequence in enumerate(sequences)]
-        return as_inputs(paths, self.device, input_ids=ids), paths
+        return {"input_ids": to_device(ids, self.device)}, paths
 
 
 @dataclass
@@ -57,13 +48,11 @@ class Packed:
     def __call__(self, sequences: Sequence[np.ndarray]) -> Laid:
         # Kernels are built per shape, so rows are rounded up to few of them.
         row = tree.pack(sequences, self.least, multiple=attention.TILE if self.flex else 32)
-        inputs = as_inputs(
-            row.paths, self.device, input_ids=row.ids[None], position_ids=row.depth[None]
-        )
-        inputs["tree_masks"] = {
-            window: attention.block_mask(row, window)
-            if self.flex
-            else attention.tiles(row, window, self.device)
-            for window in {None, self.window}
-        }
-        return inputs, row.paths
+        mask = attention.block_mask if self.flex else attention.tiles
+        ids = to_device(row.ids[None], self.device)
+        return {
+            "input_ids": ids,
+            "position_ids": to_device(row.depth[None], self.device),
+            "attention_mask": torch.ones_like(ids),  # with none, transformers waits for the GPU
+            "tree_masks": {w: mask(row, w, self.device) for w in {None, self.window}},
+        }, row.paths

@@ -91,7 +91,6 @@ def pretrained(name: str, dtype: torch.dtype, trust: bool) -> Any:
     """A model on the CPU. Given an adapter's folder, that adapter is on it, and trainable."""
     base, settings = base_of(name), config(name, trust)
     with blame(f"cannot load {name}", Exception):
-        model: Any
         model, report = AutoModelForCausalLM.from_pretrained(
             str(Path(base).resolve()) if Path(base).is_dir() else base,  # an adapter records this
             dtype=dtype,
@@ -113,6 +112,11 @@ def frozen(name: str, args: Args) -> Any:
     with ranks.one_first():
         net = pretrained(name, getattr(torch, args.dtype), args.trust_remote_code)
     return net.requires_grad_(False).eval()
+
+
+def stop_tokens(generation_config: Any) -> list[int]:
+    ids = generation_config.eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or [])
 
 
 def attention(settings: Any) -> dict[str, str]:

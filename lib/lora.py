@@ -83,7 +83,7 @@ def continued(model: Any, args: Args) -> Any:
     return model
 
 
-def leave_casts_to_autocast(model: nn.Module) -> None:
+def leave_casts_to_autocast(model: Any) -> None:
     """peft widens each adapter's input to float32, which autocast would only narrow again."""
     for module in model.modules():
         if hasattr(module, "cast_input_dtype_enabled"):

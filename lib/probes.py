@@ -47,8 +47,8 @@ def trial(model: Any, layout: Padded | Packed) -> tuple[Tensor, bool]:
     with model.get_input_embeddings().register_forward_hook(nudged):
         hidden = run_body(model, **inputs)[0].float()
     seen = paths[1][:-1]  # a token with a sibling before it, and its own future after
-    (influence,) = torch.autograd.grad(hidden[seen[-1]].sin().sum(), nudge)
-    influence = influence[:, 0].abs().cpu().numpy()
+    (gradient,) = torch.autograd.grad(hidden[seen[-1]].sin().sum(), nudge)
+    influence = gradient[:, 0].abs().cpu().numpy()
     # A recurrent layer's running sums leave rounding error where attention leaves exact zeros.
     noise = 1e-3 * influence.max() if isinstance(layout, Padded) else 0
     return hidden[np.concatenate(paths)].detach(), not np.delete(influence, seen).max() <= noise

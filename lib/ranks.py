@@ -46,9 +46,9 @@ def device() -> torch.device:
     return torch.device("cuda", local_rank()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def to_device(array: np.ndarray | Tensor) -> Tensor:
+def to_device(array: np.ndarray | Tensor, target: torch.device | None = None) -> Tensor:
     """Copy without waiting for the GPU's queue to drain."""
-    tensor, target = torch.as_tensor(array), device()
+    tensor, target = torch.as_tensor(array), target or device()
     return tensor.pin_memory().to(target, non_blocking=True) if target.type == "cuda" else tensor
 
 

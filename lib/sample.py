@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from . import lora, probes, ranks
+from . import load, lora, probes, ranks
 from .layouts import Packed
 from .policy import Policy
 
@@ -52,7 +52,7 @@ def generating(policy: Policy) -> Iterator[list[int]]:
     probes.set_attention(model, policy.own_attention)
     try:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield np.ravel([] if settings.eos_token_id is None else settings.eos_token_id).tolist()
+            yield load.stop_tokens(settings)
     finally:
         model.generation_config = settings
         probes.set_attention(model, "tree" if packed else policy.own_attention)
@@ -95,7 +95,7 @@ def replies(
                 eos_token_id=ends,
                 pad_token_id=ends[0],
                 use_cache=True,
-                synced_gpus=policy.sharded,
+                synced_gpus=policy.plan.shard,
             )
         rows = output[: len(indices), width:].cpu().numpy()
         return [row[: np.argmax([*np.isin(row, ends), True]) + 1] for row in rows]

@@ -37,6 +37,8 @@ class Teacher:
             }[args.teacher]
             self.average = EMA(policy.weights, decay)
             self.model = policy.frozen_copy(self.average.shadow)
+            if args.lora and not self.every and load.base_of(args.model) == args.model:
+                self.model.scorer.model.disable_adapter_layers()  # a new adapter adds nothing
             own = dict(self.model.scorer.named_parameters())
             self.weights = self.average.shadow = {name: own[name] for name in policy.weights}
 

@@ -14,14 +14,27 @@ TEACHERS = {
 CASES = {
     "tree": dict(),
     "padded": dict(model="hybrid", flags="--micro-tokens 90"),
-    "tiny micro-batches, checkpointed": dict(flags="--micro-tokens 1 --gradient-checkpointing", teacher="snapshot"),
+    "tiny micro-batches, checkpointed": dict(
+        flags="--micro-tokens 1 --gradient-checkpointing", teacher="snapshot"
+    ),
     "2 ranks, AGC, EMA": dict(size=2, flags="--micro-tokens 40", agc=0.01, teacher="ema"),
     "3 ranks, one with no rows": dict(size=3, rows=1),
     "3 ranks, padded, one with no rows": dict(model="hybrid", size=3, rows=1),
-    "LoRA, 2 ranks, checkpointed": dict(model="adapter", size=2, flags="--lora --gradient-checkpointing --micro-tokens 40", teacher="ema"),
+    "LoRA, 2 ranks, checkpointed": dict(
+        model="adapter",
+        size=2,
+        flags="--lora --gradient-checkpointing --micro-tokens 40",
+        teacher="ema",
+    ),
     "sharded, AGC, EMA": dict(size=2, flags="--shard --micro-tokens 40", agc=0.01, teacher="ema"),
-    "sharded LoRA, one with no rows": dict(model="adapter", size=3, rows=2, flags="--lora --shard --gradient-checkpointing", teacher="snapshot"),
-}  # fmt: skip
+    "sharded LoRA, one with no rows": dict(
+        model="adapter",
+        size=3,
+        rows=2,
+        flags="--lora --shard --gradient-checkpointing",
+        teacher="snapshot",
+    ),
+}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -34,7 +47,8 @@ def test_loss_and_gradients_equal_the_plain_computation(script, case, request, t
     )
     teacher, agc = case.get("teacher") if "po" in script else None, case.get("agc", 0)
     flags = f"--max-steps 3 --batch-size 64 --lr 1e-3 --schedule constant --agc {agc} "
-    flags += f"--max-length {plain.MAX_LENGTH[script]} {TEACHERS.get(teacher, '')} {case.get('flags', '')}"
+    flags += f"--max-length {plain.MAX_LENGTH[script]} {TEACHERS.get(teacher, '')}"
+    flags += f" {case.get('flags', '')}"
     data = write_rows(tmp_path / "rows.jsonl", rows)
     result = run(script, model, data, tmp_path / "out", flags, case.get("size", 1))
 
@@ -55,7 +69,8 @@ def test_loss_and_gradients_equal_the_plain_computation(script, case, request, t
 def test_every_metric_is_the_same_on_any_number_of_ranks(script, tiny, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", plain.rows(script))
     held_out = write_rows(tmp_path / "held.jsonl", plain.rows(script) + plain.rows(script, 2))
-    flags = f"--eval-data {held_out} --eval-every 1 --batch-size 3 --max-steps 3 --lr 1e-3 --max-length 64"
+    flags = f"--eval-data {held_out} --eval-every 1 --batch-size 3 --max-steps 3"
+    flags += " --lr 1e-3 --max-length 64"
     one, *others = (
         run(
             script,
@@ -81,10 +96,18 @@ def test_every_metric_is_the_same_on_any_number_of_ranks(script, tiny, tmp_path)
         ("--loss hinge", 1),
         ("--loss ipo", 25),
         ("--label-smoothing 0.2", math.log(2)),
-        ("--sft-weight 0.5", lambda sides: math.log(2) - 0.5 * torch.cat([c for c, _ in sides]).mean()),
-        ("--loss simpo", lambda sides: sum(-torch.sigmoid(2 * (c.mean() - r.mean()) - 0.5).log() for c, r in sides) / 5),
+        (
+            "--sft-weight 0.5",
+            lambda sides: math.log(2) - 0.5 * torch.cat([c for c, _ in sides]).mean(),
+        ),
+        (
+            "--loss simpo",
+            lambda sides: (
+                sum(-torch.sigmoid(2 * (c.mean() - r.mean()) - 0.5).log() for c, r in sides) / 5
+            ),
+        ),
     ],
-)  # fmt: skip
+)
 def test_dpo_variants(flags, first_loss, tiny, tmp_path):
     rows, model = plain.rows("dpo"), plain.load_model(tiny)
     if callable(first_loss):

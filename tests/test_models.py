@@ -7,7 +7,7 @@ import torch
 import transformers
 from helpers import ROOT, TINY, load_model, make_args, make_model, make_tokenizer, run
 
-from lib import load, losses
+from lib import load, losses, wrapping
 from lib.errors import UserError
 from lib.layouts import Packed
 from lib.policy import Policy
@@ -118,8 +118,7 @@ def test_a_compiled_model_is_the_same(tiny):
     args = make_args(tiny)
     model, stock = load.model(args), load_model(tiny)
     policy = Policy(model, args)
-    policy.compiled = policy.checkpointing = True
-    policy.prepare(policy.scorer)
+    wrapping.prepare(policy.scorer, policy.plan._replace(compile=True, checkpoint=True))
     torch._dynamo.utils.counters.clear()
     with torch.compiler.set_stance(force_backend="aot_eager"):
         assert_same(our_logp(policy), model, own_logp(stock.to(model.device)), stock)

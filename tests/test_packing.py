@@ -47,7 +47,6 @@ def test_a_tree_holds_each_prefix_once(seed):
 @pytest.mark.parametrize("window", [None, 7, 200])
 def test_both_masks_are_the_ancestor_rule(seed, window, monkeypatch):
     monkeypatch.setattr(attention, "MANY_KEYS", 200)
-    monkeypatch.setattr(attention, "to_device", torch.as_tensor)
     row = tree.pack(family(seed, 400), least=32 * (seed % 2), multiple=attention.TILE)
     size, expected = len(row.ids), allowed(row, window)
     q, (k, v) = torch.randn(1, 4, size, 16), torch.randn(2, 1, 2, size, 16)
@@ -56,7 +55,7 @@ def test_both_masks_are_the_ancestor_rule(seed, window, monkeypatch):
     torch.testing.assert_close(tiled.transpose(1, 2), wanted)
 
     # The GPU's kernel skips unlisted tiles, and does not consult the rule in full ones.
-    blocks = attention.block_mask(row, window)
+    blocks = attention.block_mask(row, window, CPU)
     torch.testing.assert_close(flex_attention(q, k, v, block_mask=blocks, enable_gqa=True), wanted)
     by_tile = expected.view(-1, 128, size // 128, 128).transpose(1, 2).flatten(2)
     assert not (by_tile.any(2) & ~blocks.to_dense()[0, 0].bool()).any()

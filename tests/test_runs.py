@@ -34,7 +34,8 @@ OWN_FLAGS = {
     "sft": "--lora --lora-r 2",
     "dpo": "--teacher ema --ema-decay 0.8",
     "ftpo": "--lora --lora-r 2",
-    "ppo": f"--reward {ROOT}/tests/rewards.py:noisy --advantage gae --group-size 2 --max-new-tokens 4",
+    "ppo": f"--reward {ROOT}/tests/rewards.py:noisy --advantage gae --group-size 2"
+    " --max-new-tokens 4",
     "distill": "--teacher snapshot --snapshot-every 3 --max-new-tokens 4",
 }
 
@@ -59,7 +60,8 @@ def assert_same_weights(a, b, tolerance=0.0):
 )
 def test_a_killed_run_resumes_bit_for_bit(script, size, tiny, tmp_path):
     data = data_for(script, tmp_path)
-    flags = f"{OWN_FLAGS[script]} --max-steps 8 --batch-size 2 --lr 0.01 --save-every 2 --resume --save-ema --ema-decay 0.8"
+    flags = f"{OWN_FLAGS[script]} --max-steps 8 --batch-size 2 --lr 0.01 --save-every 2"
+    flags += " --resume --save-ema --ema-decay 0.8"
     flags += f" --eval-data {data} --eval-every 3 --early-stop loss:min --stop-window 3"
     whole = run(script, tiny, data, tmp_path / "whole", flags, size)
     updates = 12 if script == "ppo" else 6
@@ -79,7 +81,8 @@ def test_a_killed_run_resumes_bit_for_bit(script, size, tiny, tmp_path):
 @pytest.mark.parametrize("before, after", [((2, "--shard"), (1, "")), ((1, ""), (3, "--shard"))])
 def test_resuming_on_other_ranks(before, after, lora, tiny, tmp_path):
     data = data_for("dpo", tmp_path)
-    flags = f"{lora} --max-steps 6 --batch-size 3 --lr 1e-3 --save-every 3 --resume --teacher ema --ema-decay 0.8 --early-stop loss:min --stop-window 2 "
+    flags = f"{lora} --max-steps 6 --batch-size 3 --lr 1e-3 --save-every 3 --resume"
+    flags += " --teacher ema --ema-decay 0.8 --early-stop loss:min --stop-window 2 "
     whole = run("dpo", tiny, data, tmp_path / "whole", flags)
     run("dpo", tiny, data, tmp_path / "out", flags + before[1], before[0], False, at_step(5, KILL))
     resumed = run("dpo", tiny, data, tmp_path / "out", flags + after[1], after[0])
@@ -163,7 +166,8 @@ def test_a_rank_that_raises_ends_the_others(tiny, tmp_path):
 def test_a_slow_rank_does_not_time_the_others_out(tiny, tmp_path):
     prelude = """
 import datetime, functools, os, time, torch.distributed as d, lib.examples as e
-d.init_process_group = functools.partial(d.init_process_group, timeout=datetime.timedelta(seconds=3))
+brief = datetime.timedelta(seconds=3)
+d.init_process_group = functools.partial(d.init_process_group, timeout=brief)
 e.read = lambda *args, real=e.read: time.sleep(5 * int(os.environ["RANK"])) or real(*args)
 """
     assert (
@@ -187,7 +191,7 @@ e.read = lambda *args, real=e.read: time.sleep(5 * int(os.environ["RANK"])) or r
         ("dpo", "--teacher dynamic", "cancel the reference"),
     ],
 )
-def test_mistakes_get_one_line_on_any_number_of_ranks(script, flags, cause, tiny, tmp_path):
+def test_mistakes_get_one_line(script, flags, cause, tiny, tmp_path):
     assert (
         cause
         in run(script, tiny, data_for(script, tmp_path), tmp_path / "out", flags, ok=False).error
@@ -252,7 +256,8 @@ def test_early_stopping_keeps_the_best_model(tiny, tmp_path):
         write_rows(tmp_path / "a.jsonl", rows[:2]),
         write_rows(tmp_path / "b.jsonl", rows[2:]),
     )
-    flags = f"--eval-data {held_out} --eval-every 2 --early-stop eval_loss:min --patience 2 --max-steps 99 --lr 0.02 --warmup-steps 0"
+    flags = f"--eval-data {held_out} --eval-every 2 --early-stop eval_loss:min"
+    flags += " --patience 2 --max-steps 99 --lr 0.02 --warmup-steps 0"
     result = run("sft", tiny, data, tmp_path / "out", flags)
     seen = [line["eval_loss"] for line in result.metrics if "eval_loss" in line]
     assert len(result.metrics) < 99 and min(seen) == seen[-3]

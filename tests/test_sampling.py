@@ -94,7 +94,7 @@ def test_mining_then_ftpo_removes_a_word_and_a_loop(tiny, tmp_path):
         return [json.loads(line) for line in (tmp_path / name).open()]
 
     rows = mine(model, "before.jsonl")
-    assert rows == mine(model, "two ranks.jsonl".replace(" ", "_"), size=2)
+    assert rows == mine(model, "two_ranks.jsonl", size=2)
     banned = [row for row in rows if row["hit"] == "the mill"]
     assert 20 < len(banned) < len(rows)
     for row in rows:
@@ -119,7 +119,8 @@ def test_mining_then_ftpo_removes_a_word_and_a_loop(tiny, tmp_path):
 
 @pytest.mark.parametrize("advantage", ["group", "gae"])
 def test_ppo_raises_the_reward_on_unseen_prompts(advantage, tiny, tmp_path):
-    flags = f"{REWARDS}:vowels --advantage {advantage} --max-new-tokens 4 --max-steps 25 --lr 0.005 --eval-fraction 0.2"
+    flags = f"{REWARDS}:vowels --advantage {advantage} --max-new-tokens 4 --max-steps 25"
+    flags += " --lr 0.005 --eval-fraction 0.2"
     result = run("ppo", tiny, QUESTIONS, tmp_path / "out", flags)
     before = json.loads((result.folder / "run.json").read_text())["before_training"]
     first, last = result.metrics[0], result.metrics[-1]

@@ -10,7 +10,8 @@ from lib.template import Template
 OPEN = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 THINKS = (  # keeps reasoning in the last turn only
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{% if loop.last and m.role == 'assistant' %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}"
     "{{ m.content }}<|im_end|>\n{% endfor %}" + OPEN
 )
 PREFILLS = THINKS + "{{ '<think>' if add_generation_prompt }}"
@@ -33,9 +34,10 @@ def shown(source, row, sentencepiece=False, raw=False, train_on="assistant"):
     template = Template(tokenizer, make_args("none", max_length=10_000))
     row = {"messages": row} if isinstance(row, list) else row
     texts = template.texts(forms.conversation(row, template.is_plain, raw), train_on)
-    spell = lambda i: tokenizer.convert_ids_to_tokens(int(i)).translate(
-        str.maketrans("▁ĠĊ", "  \n")
-    )  # noqa: E731
+
+    def spell(token):
+        return tokenizer.convert_ids_to_tokens(int(token)).translate(str.maketrans("▁ĠĊ", "  \n"))
+
     return [
         "".join(
             f"⟦{spell(i)}⟧" if t else spell(i) for i, t in zip(s.ids, s.trained, strict=True)
@@ -120,7 +122,8 @@ def test_string_prompts():
 
 
 def test_a_template_with_no_terminator_and_none_at_all():
-    bare = "{% for m in messages %}{{ m.role }}={{ m.content }}\n{% endfor %}{{ 'assistant=' if add_generation_prompt }}"
+    bare = "{% for m in messages %}{{ m.role }}={{ m.content }}\n{% endfor %}"
+    bare += "{{ 'assistant=' if add_generation_prompt }}"
     assert shown(bare, CHAT[:2]) == ["user=One?\nassistant=⟦Yes.</s>⟧"]
     assert shown(None, CHAT[:2]) == ["User:\nOne?\n\nAssistant:\n⟦Yes.</s>⟧"]
 

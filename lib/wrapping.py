@@ -1,0 +1,64 @@
+"""What is wrapped around a Scorer for speed, memory and ranks, and copies that share weights."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from . import lora, ranks
+from .budget import Plan
+from .forward import Scorer
+
+
+def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def prepare(scorer: Scorer, plan: Plan) -> Scorer:
+    """Compile, checkpoint and shard it block by block, in place."""
+    scorer.compiled, blocks = plan.compile, lora.blocks(scorer.model)
+    lora.leave_casts_to_autocast(scorer)
+    torch._dynamo.config.recompile_limit = 64  # shapes, grad modes and kinds of layer add up
+    for block in blocks:
+        if plan.compile:  # identical blocks share one graph, so depth costs no compile time
+            block.forward = torch.compile(block.forward)
+        if plan.checkpoint:
+            block.forward = partial(recomputed, block.forward)
+    if plan.shard:
+        # Each block moves to the device as it is sharded, so the whole model is never there.
+        mesh = init_device_mesh(ranks.device().type, (ranks.size(),))
+        for module in [*blocks, scorer]:
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        register_fsdp_forward_method(scorer, "generate")
+    return scorer
+
+
+def replicated(scorer: Scorer) -> DistributedDataParallel:
+    # A weight may go unused: an expert that no token picked, or a layer that shares another's keys.
+    return DistributedDataParallel(
+        scorer, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=True
+    )
+
+
+def hollow(module: Any) -> Any:
+    """A frozen copy of the module whose parameters take no memory."""
+    empty = {id(p): nn.Parameter(p.to("meta"), False) for p in module.parameters()}
+    return copy.deepcopy(module, memo=empty)
+
+
+def fill(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Put these very tensors in a hollow module, keeping tied weights tied."""
+    named = dict(module.named_parameters())
+    new = {id(named[name]): nn.Parameter(w.detach(), False) for name, w in weights.items()}
+    every = module.named_parameters(remove_duplicate=False)
+    state = {name: new[id(p)] for name, p in every if id(p) in new}
+    module.load_state_dict(state, strict=False, assign=True)

@@ -1,0 +1,84 @@
+"""Agreement with TRL. These run where it is installed; plaintune itself never needs it."""
+
+import subprocess
+import sys
+from argparse import Namespace
+
+import pytest
+import torch
+from helpers import ROOT, load_model, make_args, make_tokenizer, run, write_rows
+
+from lib import examples
+
+trl = pytest.importorskip("trl")
+
+
+@pytest.fixture
+def padded(tiny, tmp_path):
+    """The tiny model as TRL wants it: with a pad token, and no dropout."""
+    load_model(tiny, attention_dropout=0.0).save_pretrained(tmp_path / "model")
+    tokenizer = make_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token = "<|im_end|>"
+    tokenizer.save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def rendered(script, model, count):
+    from bench.workloads import rows
+
+    return [row for row, _ in rows(script, str(ROOT / f"examples/{script}.jsonl"), model, 512)][
+        :count
+    ]
+
+
+@pytest.mark.parametrize("script", ["sft", "dpo"])
+def test_twenty_steps_follow_trl(script, padded, tmp_path):
+    from bench.peers import train_trl
+
+    rows = rendered(script, padded, 40)
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    flags = "--batch-size 2 --lr 1e-3 --schedule constant --warmup-steps 0"
+    ours = run(script, padded, data, tmp_path / "ours", flags).metrics
+    order = (examples.pairs if script == "dpo" else examples.chats)(make_args(padded, data)).order(
+        0
+    )
+    args = Namespace(peer="trl", objective=script, model=padded, output_dir=tmp_path, in_order=True)
+    vars(args).update(lora=False, dtype="float32", lr=1e-3, epochs=1, max_length=512)
+    vars(args).update(batch_size=2, micro_batch=2)
+    theirs = train_trl(args, [rows[i] for i in order])
+    assert len(ours) == 20
+    assert [m["loss"] for m in ours] == pytest.approx([m["loss"] for m in theirs], rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "flags, options",
+    [
+        ("--loss hinge", dict(loss_type="hinge")),
+        ("--loss ipo", dict(loss_type="ipo")),
+        ("--sft-weight 0.5", dict(loss_type=["sigmoid", "sft"], loss_weights=[1, 0.5])),
+    ],
+)
+def test_dpo_variants_follow_trl(flags, options, padded, tmp_path):
+    import datasets
+
+    rows = rendered("dpo", padded, 4)
+    flags += " --max-steps 4 --lr 1e-3 --schedule constant"
+    ours = run("dpo", padded, write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "ours", flags)
+    options |= dict(max_steps=4, learning_rate=1e-3, lr_scheduler_type="constant", logging_steps=1)
+    config = trl.DPOConfig(tmp_path, use_cpu=True, bf16=False, report_to="none", **options)
+    trainer = trl.DPOTrainer(
+        str(padded), args=config, train_dataset=datasets.Dataset.from_list(rows)
+    )
+    assert trainer.model.dtype == torch.float32
+    trainer.train()
+    theirs = [log["loss"] for log in trainer.state.log_history if "loss" in log]
+    assert [m["loss"] for m in ours.metrics] == pytest.approx(theirs, rel=2e-3)
+
+
+def test_the_benchmark_runs_with_no_download():
+    command = "-m bench.run dpo=examples/dpo.jsonl --model tiny --rows 8 --peers trl-grouped"
+    done = subprocess.run(
+        [sys.executable, *command.split()], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| dpo | plaintune |" in done.stdout and "| dpo | trl-grouped |" in done.stdout
