@@ -43,8 +43,10 @@ def tiles(tree: Tree, window: int | None, device: torch.device) -> Tiles:
         q = np.arange(start, min(start + TILE, len(tree.ids)))
         k = np.flatnonzero(tree.end[: q[-1] + 1] > start)
         mask = visible(q[:, None], k, tree.end, tree.depth, window)
-        keys.append(k[mask.any(0)])
-        bias = np.where(mask[:, mask.any(0)], 0, -np.inf).copy()
+        seen = mask.any(0)
+        spare = -seen.sum() % 32  # a kernel is built for each shape, so there should be few
+        keys.append(np.pad(k[seen], (0, spare)))
+        bias = np.where(np.pad(mask[:, seen], [(0, 0), (0, spare)]), 0, -np.inf).copy()
         masks.append(torch.as_tensor(bias, dtype=torch.bfloat16, device=device))
     return Tiles(torch.as_tensor(np.concatenate(keys), device=device), masks)
 
