@@ -40,7 +40,7 @@ def parse_args() -> Args:
     add = options.teacher_flags(parser, dynamic=True)
     add("--teacher-model", str, None, "another model with the same vocabulary")
     options.sampling_flags(parser)
-    options.training_flags(parser, lr=(2e-5, 2e-4))
+    options.training_flags(parser, lr=(0.05, 2e-4))
     return options.parse(parser)
 
 

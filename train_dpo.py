@@ -34,7 +34,7 @@ def parse_args() -> Args:
     add("--label-smoothing", fraction, 0.0, "sigmoid: the chance that a pair is mislabelled")
     add("--sft-weight", amount, 0.0, "also train on the chosen replies, with this weight")
     options.teacher_flags(parser)
-    options.training_flags(parser, lr=(5e-6, 5e-5))
+    options.training_flags(parser, lr=(0.01, 5e-5))
     args = options.parse(parser)
     args.beta = args.beta or (2.0 if args.loss == "simpo" else 0.1)
     if args.label_smoothing and args.loss != "sigmoid":

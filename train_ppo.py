@@ -42,7 +42,7 @@ def parse_args() -> Args:
     add("--gae-lambda", fraction, 0.95, "gae: 1 trusts the reward, 0 the value head")
     options.teacher_flags(parser)
     options.sampling_flags(parser)
-    options.training_flags(parser, lr=(5e-6, 5e-5), batch_size=8)
+    options.training_flags(parser, lr=(0.01, 5e-5), batch_size=8)
     args = options.parse(parser)
     if not args.temperature or (args.advantage == "group" and args.group_size < 2):
         parser.error(

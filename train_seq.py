@@ -24,13 +24,16 @@ from lib.tokens import Example, count_scored
 def parse_args() -> Args:
     parser = options.Parser(__doc__)
     add = parser.group("pretraining (a row is a window of --max-length tokens)")
-    add("--from-scratch", bool, False, "take the model's config and tokenizer, but new weights")
-    options.training_flags(parser, lr="5e-05, or 0.0002 with --lora, or 0.0006 from scratch")
+    add(
+        "--from-scratch",
+        bool,
+        False,
+        "new weights for the model's config, at 8 times the usual --lr",
+    )
+    options.training_flags(parser, lr=(0.05, 2e-4))
     args = options.parse(parser)
     if args.from_scratch and args.lora:
         parser.error("--from-scratch trains every weight, so it takes no --lora")
-    if args.lr is None:
-        args.lr = 6e-4 if args.from_scratch else 2e-4 if args.lora else 5e-5
     return args
 
 

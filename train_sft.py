@@ -31,7 +31,7 @@ def parse_args() -> Args:
         "assistant",
         "every reply, the last, or all text",
     )
-    options.training_flags(parser, lr=(2e-5, 2e-4))
+    options.training_flags(parser, lr=(0.05, 2e-4))
     return options.parse(parser)
 
 

@@ -66,7 +66,7 @@ def rows(
 ) -> Iterator[tuple[dict[str, Any], list[Tokens]]]:
     """The rows that fit, with their tokens. Chats are rendered here, so no side differs in that."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    template = Template(tokenizer, Args(max_length=max_length, started=datetime.now()))
+    template = Template(tokenizer, Args(max_length=max_length, raw=False, started=datetime.now()))
     if path.endswith(".txt"):
         source = [{"text": part} for part in Path(path).read_text().split("\n\n") if part.strip()]
     else:
@@ -87,9 +87,7 @@ def rows(
                 )
             else:
                 read = forms.pair if objective == "dpo" else lambda *a: [forms.conversation(*a)]
-                sides = [
-                    template.texts(side, "last") for side in read(row, template.is_plain, False)
-                ]
+                sides = [template.texts(side, "last") for side in read(row, template.strings)]
                 if not all(sides):
                     continue
                 texts = [side[0] for side in sides]

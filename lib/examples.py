@@ -1,5 +1,6 @@
 """Rows to examples: chats for SFT, pairs for DPO, and prompts for the scripts that sample."""
 
+import re
 from argparse import Namespace as Args
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,8 +17,20 @@ from .messages import text
 from .template import Template
 from .tokens import Example, Text, Tokens
 
+SPEAKERS = ("Human", "Assistant")  # which a transcript loses
 Render = Callable[[Record, str], tuple[list[Text], Any]]  # a row and its place -> texts, extra
 Fit = Callable[[list[Tokens], int], list[Tokens]]  # to --max-length
+
+
+def unused(row: Record, texts: list[Text]) -> Iterator[str]:
+    """The text fields that were not rendered. One may be a part of the prompt, misnamed."""
+    whole = "".join(text.text for text in texts)
+    for key, value in row.items():
+        words = (
+            re.findall(r"\w+", value[-200:]) if isinstance(value, str) and key != "tools" else []
+        )
+        if sum(word not in whole for word in words if word not in SPEAKERS) > len(words) / 2:
+            yield key
 
 
 def read(args: Args, paths: list[str], template: Template, render: Render, fit: Fit) -> Source:
@@ -27,7 +40,9 @@ def read(args: Args, paths: list[str], template: Template, render: Render, fit: 
         for where, row in chain.from_iterable(records(path, args.columns) for path in paths):
             try:
                 with blame(where, UnicodeError):
-                    yield render(row, where)
+                    texts, extra = render(row, where)
+                counts.changed.update(f"with the field {key} unused" for key in unused(row, texts))
+                yield texts, extra
             except Dropped as reason:
                 counts.dropped[str(reason)] += 1
 
@@ -64,7 +79,7 @@ def chats(args: Args) -> Data:
     template = Template(load.tokenizer(args), args)
 
     def render(row: Record, where: str) -> tuple[list[Text], None]:
-        chat = forms.conversation(row, template.is_plain, args.raw)
+        chat = forms.conversation(row, template.strings)
         if not (texts := template.texts(chat, args.train_on)):
             raise Dropped("no reply to a user's turn")
         return texts, None
@@ -84,7 +99,9 @@ def pairs(args: Args) -> Data:
     template = Template(load.tokenizer(args), args)
 
     def render(row: Record, where: str) -> tuple[list[Text], None]:
-        sides = [template.texts(side) for side in forms.pair(row, template.is_plain, args.raw)]
+        sides = [template.texts(side) for side in forms.pair(row, template.strings)]
+        if sides[0] == sides[1]:
+            raise Dropped("chosen equals rejected")
         if not all(sides):
             raise Dropped("a side has no reply")
         if max(map(len, sides)) > 1:
@@ -119,7 +136,7 @@ def prompt_reader(args: Args, hints: bool = False) -> tuple[Template, Render, Fi
     template = Template(load.tokenizer(args), args)
 
     def render(row: Record, where: str) -> tuple[list[Text], Prompt]:
-        question = forms.question(row, template.is_plain, args.raw)
+        question = forms.question(row, template.strings)
         texts = [template.prompt(question)]
         hint = text(row.get("hint"), "hint") if hints else ""
         if isinstance(question, forms.Plain):

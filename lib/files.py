@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from . import ranks
 from .errors import UserError, blame
 
 Record = dict[str, Any]
 MAX_ROW = 8_000_000  # characters: about two million tokens
 TOO_LONG = f"the row has over {MAX_ROW:,} characters; split it"
 HUB_DATASET = re.compile(r"[\w-][\w.-]*/[\w.-]+(:[^:]+){0,2}")
+MESSAGES = re.compile(r'\[\s*\{\s*"(role|content|from)"')  # in a CSV cell
 EXTENSIONS = (".json", ".jsonl", ".csv", ".parquet", ".txt")
 
 
@@ -57,7 +59,9 @@ def csv_rows(path: str) -> Iterator[tuple[str, Any]]:
             if None in row:
                 raise UserError(f"row {n} has more cells than the header; separate them by commas")
             if any(row.values()):
-                yield f"row {n}", row
+                with blame(f"row {n}"):
+                    chats = {k: parse_json(v) for k, v in row.items() if MESSAGES.match(v or "")}
+                yield f"row {n}", row | chats
 
 
 def without_nulls(value: Any) -> Any:
@@ -80,7 +84,7 @@ def arrow_rows(source: str) -> Iterator[tuple[str, Any]]:
         else:
             name, *rest = source.split(":")  # OWNER/NAME[:CONFIG]:SPLIT
             rows = datasets.load_dataset(name, *rest[:-1], split=rest[-1] if rest else "train")
-    return ((f"row {n}", without_nulls(row)) for n, row in enumerate(rows, 1))
+    return ((f"row {n}", dict.fromkeys(row) | without_nulls(row)) for n, row in enumerate(rows, 1))
 
 
 def records(source: str, columns: dict[str, str]) -> Iterator[tuple[str, Record]]:
@@ -94,6 +98,7 @@ def records(source: str, columns: dict[str, str]) -> Iterator[tuple[str, Record]
         rows = arrow_rows(source)
     else:
         raise UserError(f"{source}: no such file")
+    unseen = set(columns)
     for place, row in rows:
         where = f"{source}, {place}"
         if not isinstance(row, dict):
@@ -102,4 +107,8 @@ def records(source: str, columns: dict[str, str]) -> Iterator[tuple[str, Record]
             raise UserError(f"{where}: {TOO_LONG}")
         kept = {key: value for key, value in row.items() if key not in columns}
         renamed = {new: row[old] for old, new in columns.items() if old in row}
-        yield where, {key: value for key, value in (kept | renamed).items() if value is not None}
+        unseen -= row.keys()
+        yield where, kept | renamed
+    for name in unseen:
+        # Not an error: one --columns serves every file of a run, and they may differ.
+        ranks.say(f"{source}: no row has the field {name} that --columns renames")

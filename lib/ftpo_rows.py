@@ -34,7 +34,7 @@ def listed(value: Any, kind: type, name: str) -> list[Any]:
 
 def parse(row: Record, encoder: Encoder) -> tuple[list[int], list[int], list[list[int]]]:
     """The ids of the context, of the rejected string, and of each chosen string."""
-    if all(name in row for name in ("prompt_ids", "rejected_token_id", "chosen_ids")):
+    if all(row.get(name) is not None for name in ("prompt_ids", "rejected_token_id", "chosen_ids")):
         context, rejected, chosen = (
             listed(row[name], int, name)
             for name in ("prompt_ids", "rejected_token_id", "chosen_ids")
@@ -47,11 +47,11 @@ def parse(row: Record, encoder: Encoder) -> tuple[list[int], list[int], list[lis
     names = ("context_with_chat_template", "rejected_decoded", several)
     if not all(name in row for name in names[:2]) or not {several, f"multi_{several}"} & set(row):
         raise forms.unknown(row, FORMS)
-    contexts, rejects, choices = (listed(row.get(name, []), str, name) for name in names)
+    contexts, rejects, choices = (listed(row.get(name) or [], str, name) for name in names)
     return (
         encoder.ids(Text("".join(contexts)).text),
-        encoder.ids(Text("".join(rejects)).text),
-        [encoder.ids(Text(choice).text) for choice in choices],
+        encoder.fragment(Text("".join(rejects)).text),
+        [encoder.fragment(Text(choice).text) for choice in choices],
     )
 
 
@@ -93,7 +93,7 @@ def read(args: Args, paths: list[str], encoder: Encoder, balance: float) -> Sour
     for where, row in chain.from_iterable(records(path, args.columns) for path in paths):
         try:
             with blame(where, UnicodeError):
-                prompt = row.get("prompt_id", row.get("prompt_raw"))
+                prompt = row.get(forms.first(row, "prompt_id", "prompt_raw"))
                 rows.append((example(row, encoder, counts), prompt))
         except Dropped as reason:
             counts.dropped[str(reason)] += 1

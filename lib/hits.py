@@ -31,7 +31,7 @@ class Ban:
         if not phrases:
             raise UserError(f"{path} is empty; give one word or phrase a line")
         either = "|".join(map(re.escape, phrases)).replace(r"\ ", r"\s+").replace("'", "['’]")
-        self.pattern = re.compile(rf"(?<!\w)(?:{either})(?!\w)", re.IGNORECASE)
+        self.pattern = re.compile(rf"(?<![^\W_])(?:{either})(?![^\W_])", re.IGNORECASE)
         self.beginnings = {phrase[:n] for phrase in phrases for n in range(1, len(phrase) + 1)}
 
     def hits(self, text: str) -> list[Hit]:

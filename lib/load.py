@@ -70,13 +70,7 @@ def longest_sequence(text_config: Any) -> int | None:
 
 
 def tokenizer(args: Args) -> Any:
-    """Also settles --max-length, so that it is known before the data is read."""
-    with ranks.one_first():
-        limit = longest_sequence(config(args.model, args.trust_remote_code).get_text_config())
-        source = tokenizer_folder(args.model)
-    args.max_length = args.max_length or min(2048, limit or 2048)
-    if not 2 <= args.max_length <= (limit or args.max_length):
-        raise UserError(f"--max-length must be from 2 to this model's limit, {limit}")
+    source = tokenizer_folder(args.model)
     if not any(source.glob("tokenizer*")):
         raise UserError(f"{args.model} has no tokenizer files")
     with blame(f"cannot load the tokenizer of {args.model}", ValueError, ImportError):

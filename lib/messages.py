@@ -18,12 +18,20 @@ REASONING = ("reasoning_content", "reasoning", "thinking")  # templates differ i
 SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):")
 
 
+def is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, dict) and "text" in part and str(part.get("type", "text")).endswith("text")
+    )
+
+
 def text(value: Any, name: str) -> str:
-    """A string, nothing, or a list of text parts."""
+    """A string, a number, nothing, or a list of text parts."""
     if value is None or isinstance(value, str):
         return value or ""
-    if isinstance(value, list) and all(isinstance(p, dict) and "text" in p for p in value):
-        return "".join(text(part["text"], name) for part in value)
+    if type(value) in (int, float):
+        return str(value)
+    if isinstance(value, list) and all(map(is_text_part, value)):
+        return "".join(text(part.get("text"), name) for part in value)
     raise UserError(f"{name} must be text or a list of text parts, not {str(value)[:60]}")
 
 
@@ -50,7 +58,7 @@ def tools(value: Any) -> list[dict[str, Any]]:
 
 def tool_call(item: dict[str, Any]) -> dict[str, Any]:
     called = function(item)
-    arguments = called.get("arguments") or {}
+    arguments = called.get("arguments") or called.get("parameters") or {}
     with blame("a tool call's arguments"):
         arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
     call = {"type": "function", "function": {"name": called["name"], "arguments": arguments}}
@@ -62,6 +70,8 @@ def message(item: dict[str, Any]) -> Message:
     if speaker not in ROLES:
         raise UserError(f"a message's role must be system, user, assistant or tool: {item!s:.60}")
     content, calls = item.get("content", item.get("value")), item.get("tool_calls")
+    if content is None and (strays := [key for key in ("text", "parts", "message") if key in item]):
+        raise UserError(f"a message's text belongs in content or value, not in {strays[0]}")
     if speaker == "function_call":  # ShareGPT writes the call in place of the text
         content, calls = None, content
     result: Message = {"role": ROLES[speaker], "content": text(content, "a message's content")}

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import folder, ranks, schedules, stopping
+from . import folder, load, ranks, schedules, stopping
 from .errors import UserError, blame
 
 
@@ -77,7 +77,7 @@ def input_flags(parser: Parser) -> Callable[..., None]:
 
 
 def training_flags(parser: Parser, lr: tuple[float, float] | str, batch_size: int = 16) -> None:
-    """`lr` is the default without LoRA and with it, or words for one that the script works out."""
+    """`lr` is (default * the model's width, default under LoRA), or words for the script's own."""
     add = input_flags(parser)
     add("--eval-data", str, None, "files to validate on", nargs="+", action="extend")
     add("--eval-fraction", fraction, 0.0, "or hold out this share of --data")
@@ -97,7 +97,9 @@ def training_flags(parser: Parser, lr: tuple[float, float] | str, batch_size: in
     add("--batch-size", count, batch_size, "rows in a step, over all ranks")
 
     add = parser.group("optimiser (AdamW)")
-    usual = lr if isinstance(lr, str) else "{:g}, or {:g} with --lora".format(*lr)
+    usual = (
+        lr if isinstance(lr, str) else "{:g} / the model's width, or {:g} with --lora".format(*lr)
+    )
     parser.set_defaults(default_lr=lr)
     add("--lr", amount, None, f"the peak learning rate (default: {usual})")
     add("--weight-decay", amount, 0.0, "decoupled weight decay")
@@ -169,12 +171,20 @@ def parse(parser: Parser) -> Args:
     with blame("--columns takes OLD=NEW", ValueError):
         args.columns = dict(pair.split("=") for pair in args.columns or [])
     args.started = ranks.gather(datetime.now().replace(microsecond=0))[0]
+    with ranks.one_first():
+        config = load.config(args.model, args.trust_remote_code).get_text_config()
+    limit, args.width = load.longest_sequence(config), config.hidden_size
+    args.max_length = args.max_length or min(2048, limit or 2048)
+    if not 2 <= args.max_length <= (limit or args.max_length):
+        parser.error(f"--max-length must be from 2 to this model's limit, {limit}")
     if "output_dir" not in args:  # the miner trains nothing
         return args
 
     default_lr = vars(args).pop("default_lr")
     if args.lr is None and not isinstance(default_lr, str):
-        args.lr = default_lr[args.lora]
+        full, adapter = default_lr
+        args.lr = adapter if args.lora else full / args.width  # wider models need smaller steps
+        args.lr *= 8 if getattr(args, "from_scratch", False) else 1
     for name in ("lora_r", "lora_alpha", "lora_targets", "lora_last_layers", "merge"):
         if not args.lora and getattr(args, name) != parser.get_default(name):
             parser.error(f"--{name.replace('_', '-')} needs --lora")

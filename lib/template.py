@@ -12,7 +12,7 @@ from typing import Any
 
 from . import dialects
 from .dialects import unfit
-from .forms import Chat, Plain, turn
+from .forms import Chat, Plain, Strings, turn
 from .messages import REASONING, Message
 from .tokens import BREAK, Encoder, Text
 
@@ -30,6 +30,11 @@ def shared(a: str, b: str) -> str:
     return "".join(commonprefix([MARKUP.findall(a), MARKUP.findall(b)]))
 
 
+def unclosed(text: str, ending: str) -> str:
+    """Some files end their replies with the terminator themselves."""
+    return text.rstrip().removesuffix(ending) if text.rstrip().endswith(ending) else text
+
+
 class Template:
     def __init__(self, tokenizer: Any, args: Args) -> None:
         self.tokenizer, self.encoder, self.max_length = (
@@ -38,6 +43,7 @@ class Template:
             args.max_length,
         )
         self.is_built_in = not tokenizer.chat_template
+        self.strings = Strings(args.raw, not self.is_built_in, self.rendered)
         self.date = args.started
         added = tokenizer.added_tokens_decoder.values()
         self.special = tuple(token.content for token in added if token.special)
@@ -100,7 +106,7 @@ class Template:
 
     def find_opening(self) -> tuple[str, str]:
         first, *_, last = self.probe("user", prompt=True)
-        return first.removeprefix(self.tokenizer.bos_token or "")[:1], last.strip()
+        return first.removeprefix(self.tokenizer.bos_token or "")[:1], last
 
     def find_ending(self, next_role: str = "user") -> tuple[str, str]:
         """What the template writes after a last reply, and the part that the model must write."""
@@ -124,23 +130,33 @@ class Template:
         tokens = [token for token in self.special if token in frame or token in ends]
         return re.compile("|".join(re.escape(t) for t in tokens if "think" not in t) or "$^")
 
-    def escaped(self, message: Message) -> Message:
-        """A message that spells a control token must not open or close a turn."""
-        content = message["content"]
-        if message["role"] == "assistant":  # some files close their replies themselves
-            content = content.removesuffix(self.ending()[1])
-        content = self.controls().sub(lambda found: found[0][0] + BREAK + found[0][1:], content)
-        return message | {"content": content}
+    def escaped(self, value: Any) -> Any:
+        """Text that spells a control token must not open or close a turn."""
+        if isinstance(value, dict):
+            return {key: self.escaped(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escaped(item) for item in value]
+        if isinstance(value, str):
+            return self.controls().sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+        return value
 
-    def is_rendered(self, prompt: str) -> bool:
+    def cleaned(self, row: Chat) -> tuple[list[Message], Any]:
+        ending = self.ending()[1]
+        messages = [m | {"content": unclosed(m["content"], ending)} for m in row.messages]
+        return self.escaped(messages), self.escaped(row.tools)
+
+    def rendered(self, text: str) -> str:
+        """If this template wrote the text: all of it before its last reply. Otherwise nothing."""
         if self.is_built_in:
-            return False
+            return ""
         first, header = self.opening()
-        opens = prompt.removeprefix(self.tokenizer.bos_token or "").startswith(first)
-        return bool(header) and (prompt.rstrip().endswith(header) or (opens and header in prompt))
+        before, found, _ = text.rpartition(header if header in text else header.strip() or MARK)
+        opens = text.removeprefix(self.tokenizer.bos_token or "").startswith(first)
+        is_ours = header.strip() and (opens or text.rstrip().endswith(header.strip()))
+        return before + found if is_ours else ""
 
-    def is_plain(self, prompt: str) -> bool:
-        return self.is_built_in or self.is_rendered(prompt)
+    def terminator(self, row: Plain) -> str:
+        return self.ending()[1] if self.rendered(row.prompt) else self.tokenizer.eos_token
 
     def stop_at(self, reply: str) -> None:
         ends = [token for token in self.special if reply.endswith(token)]
@@ -166,40 +182,39 @@ class Template:
     def texts(self, row: Chat | Plain, train_on: str = "assistant") -> list[Text]:
         """One text, or several if the template rewrites earlier turns. None if no reply."""
         if isinstance(row, Plain):
-            ending = self.ending()[1] if self.is_rendered(row.prompt) else self.tokenizer.eos_token
-            reply, closed, after = row.reply.rpartition(ending)
-            reply = reply if closed and not after.strip() else row.reply
+            ending = self.terminator(row)
+            reply = unclosed(row.reply, ending)
             self.stop_at(ending)
             text, start = row.prompt + reply + ending, 0 if train_on == "all" else len(row.prompt)
             return [Text(text, [(start, len(text))], add_bos=True)] if reply.strip() else []
 
-        messages = [self.escaped(message) for message in row.messages]
+        messages, tools = self.cleaned(row)
         asked = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
         replies = [
             i
             for i, m in enumerate(messages)
-            if i >= max(row.start, asked) and m["role"] == "assistant" and m.get("weight", 1)
+            if i >= max(row.start, asked)
+            and m["role"] == "assistant"
+            and m.get("weight") not in (0, "0")
             if m["content"].strip() or "tool_calls" in m or REASONING[0] in m
         ]
         texts: list[Text] = []
         for n, i in enumerate(replies if train_on == "assistant" else replies[-1:], 1):
-            prompt, reply = self.turn(messages[: i + 1], row.tools)
-            # Each turn renders the whole chat again, so stop once it has outgrown the limit.
-            if n % 8 == 0 and len(self.encoder.ids(prompt)) > self.max_length:
-                break
+            prompt, reply = self.turn(messages[: i + 1], tools)
             spans = texts.pop().spans if texts and prompt.startswith(texts[-1].text) else []
             span = (0 if train_on == "all" else len(prompt), len(prompt) + len(reply))
             texts.append(Text(prompt + reply, [*spans, span]))
+            # Each turn renders the whole chat again, so stop once it has outgrown the limit.
+            if n % 8 == 0 and len(self.encoder.ids(prompt)) > self.max_length:
+                break
         return texts
 
     def prompt(self, row: Chat | Plain) -> Text:
         """The text from which the model generates a reply."""
         if isinstance(row, Plain):
-            self.stop_at(
-                self.ending()[1] if self.is_rendered(row.prompt) else self.tokenizer.eos_token
-            )
+            self.stop_at(self.terminator(row))
             return Text(row.prompt, add_bos=True)
-        messages = [self.escaped(message) for message in row.messages]
+        messages, tools = self.cleaned(row)
         shape = dialects.shape_of([*messages, turn("assistant", MARK)])
         self.stop_at(self.ending()[1])
-        return Text(self.render(self.dialect(shape, bool(row.tools))(messages), row.tools, True))
+        return Text(self.render(self.dialect(shape, bool(tools))(messages), tools, True))

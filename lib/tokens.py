@@ -84,6 +84,12 @@ class Encoder:
     def ids(self, text: str) -> list[int]:
         return self.core.encode(text).ids
 
+    def fragment(self, text: str) -> list[int]:
+        """The ids in mid-text, without the space that SentencePiece adds at a text's start."""
+        adds_space = self.core.encode("a").tokens[0][0] in "▁Ġ"
+        lead = "" if not adds_space else "0" if text[:1].isspace() else "\n"  # neither merges
+        return self.ids(lead + text)[len(self.ids(lead)) :]
+
     def with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.bos)] == self.bos else self.bos + ids
 

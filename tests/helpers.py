@@ -79,7 +79,7 @@ def make_args(model, *data, **changes):
     options.training_flags(parser, lr=(1e-3, 1e-3))
     args = parser.parse_args(["--model", str(model), "--data", *map(str, data or ["none"])])
     more = dict(columns={}, dtype="float32", started=datetime(2020, 2, 3), train_on="assistant")
-    return Namespace(**vars(args) | more | dict(balance=0) | changes)
+    return Namespace(**vars(args) | more | dict(balance=0, max_length=512) | changes)
 
 
 def write_rows(path, rows):

@@ -10,6 +10,7 @@ from helpers import ROOT, assistant, make_args, make_model, make_tokenizer, user
 from lib import corpus, examples, files, ftpo_rows
 from lib.errors import UserError
 from lib.preview import marked
+from lib.tokens import Encoder
 
 BUILD = {"sft": examples.chats, "dpo": examples.pairs, "ftpo": ftpo_rows.build, "seq": corpus.build}
 SYSTEM = {"role": "system", "content": "Hush."}
@@ -89,6 +90,9 @@ def test_forms_of_pair(build, row):
         },
         {"system": "Hush.", "instruction": "A", "input": "B", "output": GOOD},
         {"system": "Hush.", "prompt": "A\n\nB", "completion": GOOD},
+        {"system_prompt": "Hush.", "instruction": "A", "context": "B", "response": GOOD},
+        {"system": "Hush.", "instruction": "", "input": "A\n\nB", "chosen": GOOD, "rejected": GOOD},
+        {"messages": [SYSTEM, user("A\n\nB"), assistant(GOOD)], "response": GOOD},
         {"prompt": [SYSTEM, user("A\n\nB")], "completion": [assistant(GOOD)]},
         {"system": "Hush.", "question": "A\n\nB", "chosen": GOOD, "rejected": BAD},
         {"system": "Hush.", "ask": "A\n\nB", "answer": GOOD, "messages": None},
@@ -97,6 +101,17 @@ def test_forms_of_pair(build, row):
 def test_forms_of_chat(build, row):
     expected = texts(build("sft", [{"messages": [SYSTEM, user("A\n\nB"), assistant(GOOD)]}]))
     assert texts(build("sft", [row], columns={"ask": "prompt", "answer": "completion"})) == expected
+
+
+def test_a_field_that_is_not_rendered_is_reported(build):
+    data = build("sft", [{"prompt": "Sum it up", "passage": "Mud settles.", "completion": 7}])
+    assert data.counts["data"]["changed"] == {"with the field passage unused": 1}
+
+
+def test_ftpo_strings_keep_their_space_under_sentencepiece():
+    tokenizer = make_tokenizer(sentencepiece=True)
+    found = [Encoder(tokenizer).fragment(text) for text in (" the", "s", "\n")]
+    assert [tokenizer.convert_ids_to_tokens(ids) for ids in found] == [["▁the"], ["s"], ["\n"]]
 
 
 def test_raw_pairs_split_at_a_speaker_or_a_word(build):
@@ -174,12 +189,16 @@ def test_the_missing_package_is_named(build, monkeypatch):
         (b'{"prompt": "a", "completion": "b"}\n\n{"prompt": ', "line 3: not valid JSON"),
         (b'{"q": "a", "a": "b"}', "line 1: found the fields q, a, but need.*--columns"),
         (b'[{"prompt": "a", "completion": "b"}, 7]', "row 2: a row must be an object"),
-        (b'{"prompt": "a", "completion": 7}', "line 1: completion must be"),
+        (b'{"prompt": "a", "completion": [7]}', "line 1: completion must be"),
         (b'{"messages": [{"role": "bard", "content": "a"}]}', "line 1: a message's role"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1.*text parts"),
         (b'{"prompt": "a", "completion": "\\ud83d"}', "line 1.*surrogates"),
         ('{"prompt": "a"}'.encode("utf-16"), "not UTF-8"),
         (b'{"prompt": "' + b"a" * files.MAX_ROW + b'"}', "line 1: the row has over"),
+        (b'{"ask": "Q", "chosen": "So a", "rejected": "So b"}', "found the fields ask"),
+        (b'{"prompt": "a", "completion": "b", "history": 5}', "line 1: history"),
+        (b'{"prompt": "a", "completion": "b", "label": false}', "1 dropped: its label"),
+        (b'{"prompt": "a", "completion": null}', "1 dropped: no reply"),
         (b"", "no usable row"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -135,7 +135,7 @@ def test_nothing_is_overwritten(saving, tiny, tmp_path):
     assert again("--resume --micro-tokens 9").codes == [0]
     assert "not empty" in again("").error
     assert "no run here wrote" in again("--resume", model).error
-    assert "--lr was 2e-05 and is now 0.1" in again("--resume --lr 0.1").error
+    assert "--lr was 0.0015625 and is now 0.1" in again("--resume --lr 0.1").error
     assert "cannot write" in again("", data / "out").error
     make_model(model, seed=5, tie_word_embeddings=True)
     assert "the model is not" in again("--resume").error

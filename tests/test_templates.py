@@ -31,9 +31,9 @@ CALL = {"type": "function", "function": {"name": "tide", "arguments": {"at": 3}}
 def shown(source, row, sentencepiece=False, raw=False, train_on="assistant"):
     """Each sequence as text, with its trained tokens in ⟦⟧."""
     tokenizer = make_tokenizer(source, sentencepiece)
-    template = Template(tokenizer, make_args("none", max_length=10_000))
+    template = Template(tokenizer, make_args("none", max_length=10_000, raw=raw))
     row = {"messages": row} if isinstance(row, list) else row
-    texts = template.texts(forms.conversation(row, template.is_plain, raw), train_on)
+    texts = template.texts(forms.conversation(row, template.strings), train_on)
 
     def spell(token):
         return tokenizer.convert_ids_to_tokens(int(token)).translate(str.maketrans("▁ĠĊ", "  \n"))
@@ -117,6 +117,9 @@ def test_string_prompts():
     assert shown(CHATML, rendered) == expected
     for closed in (row, rendered):
         assert shown(CHATML, closed | {"completion": "Yes.<|im_end|>"}) == expected
+    assert shown(CHATML, rendered | {"completion": [assistant("Yes.")], "system": "x"}) == expected
+    whole = [chatml("One?<|im_end|>", f"{reply}<|im_end|>\n") for reply in ("Yes.", "Yes?")]
+    assert shown(CHATML, dict(zip(["chosen", "rejected"], whole, strict=True))) == expected
     assert shown(CHATML, row, raw=True) == shown(None, row) == ["One?⟦Yes.</s>⟧"]
     assert shown(None, row, sentencepiece=True) == ["<s> One?⟦Yes.</s>⟧"]
 
