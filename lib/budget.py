@@ -4,8 +4,9 @@ from argparse import Namespace as Args
 from typing import Any, NamedTuple
 
 import torch
+from transformers import AutoModelForCausalLM
 
-from . import ranks
+from . import load, ranks
 from .data import Data
 from .forward import CHUNK
 
@@ -21,6 +22,10 @@ class Plan(NamedTuple):
     shard: bool
 
 
+def has_router(model: Any) -> bool:
+    return hasattr(model.config.get_text_config(), "output_router_logits")
+
+
 def tokens_that_fit(model: Any, args: Args, memory: float, checkpointing: bool) -> int:
     """A cautious estimate of the largest micro-batch that a GPU of this size can take."""
     config = model.config.get_text_config()
@@ -29,11 +34,15 @@ def tokens_that_fit(model: Any, args: Args, memory: float, checkpointing: bool) 
     inner = inner if isinstance(inner, int) else 4 * width
 
     # A trained weight has a gradient, Adam's two moments, a bfloat16 cast, and perhaps copies.
-    copies = ("teacher" in args) + args.save_ema
+    copies = ("teacher" in args) + args.save_ema + bool(args.early_stop)
     held = sum(
         weight.numel() * (18 + 4 * copies if weight.requires_grad else weight.element_size())
         for weight in model.parameters()
     )
+    if name := getattr(args, "teacher_model", None):
+        with torch.device("meta"):
+            other = AutoModelForCausalLM.from_config(load.config(name, args.trust_remote_code))
+        held += other.num_parameters() * getattr(torch, args.dtype).itemsize
     per_layer = (40 * width + 10 * inner) * (1 if args.dtype == "bfloat16" else 2)
     if getattr(config, "_attn_implementation", None) == "eager":
         per_layer += 8 * config.num_attention_heads * args.max_length
@@ -66,5 +75,6 @@ def plan(model: Any, args: Args, data: Data | None) -> Plan:
     # Compiling takes most of a minute and about halves the rest, so it needs a few minutes' work.
     work = sum(sizes) / len(steps) * data.steps * model.num_parameters() / ranks.size()
     long_enough = work > 2e15 or data.steps >= 1000
-    compiling = args.compile == "on" or (args.compile == "auto" and long_enough)
+    pays = long_enough and not has_router(model)  # routing breaks a block into many graphs
+    compiling = args.compile == "on" or (args.compile == "auto" and pays)
     return Plan(tokens, checkpointing, compiling, shard)

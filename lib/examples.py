@@ -27,7 +27,9 @@ def unused(row: Record, texts: list[Text]) -> Iterator[str]:
     whole = "".join(text.text for text in texts)
     for key, value in row.items():
         words = (
-            re.findall(r"\w+", value[-200:]) if isinstance(value, str) and key != "tools" else []
+            re.findall(r"\w+", value[-200:])
+            if isinstance(value, str) and key not in ("id", "tools")
+            else []
         )
         if sum(word not in whole for word in words if word not in SPEAKERS) > len(words) / 2:
             yield key

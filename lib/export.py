@@ -92,16 +92,16 @@ def save(policy: Policy, trained: Tensors, args: Args, data: Data, folder: Path)
         fill(scorer, weights)
         model = scorer.model
         settings = with_stops(model.generation_config, args, data)
-        with staged(folder) as scratch:
-            if args.lora:
-                adapter = scratch / "adapter" if args.merge else scratch
-                model.save_pretrained(adapter, save_embedding_layers=False)
-                (adapter / "README.md").unlink(missing_ok=True)  # peft's blank model card
-                save_tokenizer(settings, args, data, adapter)
-            if args.merge:  # on the source's weights again, since training rounded them
-                model = load.pretrained(str(adapter), torch.float32, args.trust_remote_code)
-                model = lora.merged(model)
-            if args.merge or not args.lora:
+        if args.lora:  # safe on the disk before any merge, which needs far more memory
+            with staged(folder / "adapter" if args.merge else folder) as scratch:
+                model.save_pretrained(scratch, save_embedding_layers=False)
+                (scratch / "README.md").unlink(missing_ok=True)  # peft's blank model card
+                save_tokenizer(settings, args, data, scratch)
+        if args.merge:  # on the source's weights again, since training rounded them
+            model = load.pretrained(str(folder / "adapter"), torch.float32, args.trust_remote_code)
+            model = lora.merged(model)
+        if args.merge or not args.lora:
+            with staged(folder) as scratch:
                 save_weights(model, load.folder(load.base_of(args.model)), scratch)
                 save_tokenizer(settings, args, data, scratch)
     ranks.wait()

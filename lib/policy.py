@@ -32,8 +32,8 @@ class Policy:
         model.to("cpu" if self.plan.shard else ranks.device())
         self.own_attention = config._attn_implementation
         squash, self.layout = probes.examine(inner)
-        has_router = balance_experts and not args.lora and hasattr(config, "output_router_logits")
-        self.router_weight = getattr(config, "router_aux_loss_coef", 0.0) if has_router else 0.0
+        balancing = balance_experts and not args.lora and budget.has_router(inner)
+        self.router_weight = getattr(config, "router_aux_loss_coef", 0.0) if balancing else 0.0
         # A few numbers from every tensor: enough to tell, on resuming, if the model has changed.
         sample = torch.cat([p.detach().flatten()[:8].float() for p in model.parameters()])
         self.digest = hashlib.sha256(sample.cpu().numpy().tobytes()).hexdigest()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -28,6 +28,7 @@ def prepare(scorer: Scorer, plan: Plan) -> Scorer:
     scorer.compiled, blocks = plan.compile, lora.blocks(scorer.model)
     lora.leave_casts_to_autocast(scorer)
     torch._dynamo.config.recompile_limit = 64  # shapes, grad modes and kinds of layer add up
+    torch._dynamo.config.optimize_ddp = False  # it would split a block, but not its recomputation
     for block in blocks:
         if plan.compile:  # identical blocks share one graph, so depth costs no compile time
             block.forward = torch.compile(block.forward)
@@ -36,8 +37,12 @@ def prepare(scorer: Scorer, plan: Plan) -> Scorer:
     if plan.shard:
         # Each block moves to the device as it is sharded, so the whole model is never there.
         mesh = init_device_mesh(ranks.device().type, (ranks.size(),))
-        for module in [*blocks, scorer]:
-            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        # Gathered in float32, a block would live on in autocast's copy, which FSDP cannot free.
+        narrow = torch.bfloat16 if scorer.mixed else None
+        precision = MixedPrecisionPolicy(narrow, torch.float32, cast_forward_inputs=False)
+        for block in blocks:
+            fully_shard(block, mesh=mesh, mp_policy=precision)
+        fully_shard(scorer, mesh=mesh, reshard_after_forward=True)  # or a teacher would go stale
         register_fsdp_forward_method(scorer, "generate")
     return scorer
 

@@ -5,7 +5,7 @@ import math
 import plain
 import pytest
 import torch
-from helpers import ROOT, run, write_rows
+from helpers import ROOT, make_model, run, write_rows
 
 TEACHERS = {
     "ema": "--teacher ema --ema-decay 0.7",
@@ -124,6 +124,31 @@ def test_dpo_variants(flags, first_loss, tiny, tmp_path):
     ).metrics
     assert metrics[0]["loss"] == pytest.approx(first_loss, rel=1e-5)
     assert metrics[-1]["loss"] < metrics[0]["loss"]
+
+
+@pytest.mark.parametrize("lora", ["", "--lora --lora-r 4"])
+def test_sharding_under_bfloat16_stays_close(lora, tiny, tmp_path):
+    flags = f"{lora} --dtype bfloat16 --max-steps 4 --lr 1e-3 --teacher ema --shard"
+    data = ROOT / "examples/dpo.jsonl"
+    one, two = (
+        [m["loss"] for m in run("dpo", tiny, data, tmp_path / str(n), flags, n).metrics]
+        for n in (1, 2)
+    )
+    assert two[0] == pytest.approx(math.log(2), abs=1e-5) and two == pytest.approx(one, abs=0.01)
+
+
+def test_compiling_and_checkpointing_under_ddp(tmp_path):
+    """Wide enough that the compiler, left to itself, would split a block at DDP's buckets."""
+    model = make_model(
+        tmp_path / "model", hidden_size=1024, intermediate_size=3072, num_hidden_layers=1
+    )
+    data = write_rows(tmp_path / "rows.jsonl", plain.rows("sft", 2))
+    traced = "import functools, torch\n"
+    traced += "torch.compile = functools.partial(torch.compile, backend='aot_eager')"
+    flags = "--compile on --gradient-checkpointing"
+    (logged,) = run("sft", model, data, tmp_path / "out", flags, 2, prelude=traced).metrics
+    ((loss, norm, _),) = plain.train("sft", model, plain.rows("sft", 2), 1, 0.0)
+    assert [logged["loss"], logged["grad_norm"]] == pytest.approx([loss, norm], rel=1e-3)
 
 
 def test_a_new_adapter_learns_under_agc_and_bfloat16(tiny, tmp_path):

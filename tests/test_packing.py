@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from helpers import make_args
 from torch.nn.attention.flex_attention import flex_attention
+from transformers import AutoModelForCausalLM, Qwen3Config
 
-from lib import attention, batches, tree
+from lib import attention, batches, budget, tree
 from lib.layouts import Packed, Padded
 from lib.tokens import Example, continued
 
@@ -70,13 +72,13 @@ def test_micro_batches_hold_every_example_once_within_the_budget(seed, layout):
         Example([continued(ids, [1, 2]), continued(ids, [3])], i)
         for i, ids in enumerate(family(seed))
     ]
-    budget, size = 60 * (seed + 1), 1 + seed % 4
-    parts = batches.cut(examples, layout, budget, size)
+    limit, size = 60 * (seed + 1), 1 + seed % 4
+    parts = batches.cut(examples, layout, limit, size)
     assert len(parts) % size == 0
     assert sorted(e.extra for part in parts for e in part) == list(range(len(examples)))
     for part in parts:
         assert (
-            len(part) <= 1 or batches.Batch(part, layout).inputs["input_ids"].numel() < budget + 32
+            len(part) <= 1 or batches.Batch(part, layout).inputs["input_ids"].numel() < limit + 32
         )
 
 
@@ -84,3 +86,19 @@ def test_ranks_get_even_shares():
     examples = [Example([continued([i] * 50, [1])]) for i in range(12)]
     parts = batches.cut(examples, Packed(CPU, None, flex=False), 10_000, 3)
     assert [len(part) for part in parts] == [4, 4, 4]
+
+
+def test_the_budget_follows_the_model_and_the_memory():
+    sizes = dict(num_hidden_layers=36, hidden_size=4096, intermediate_size=12288)
+    with torch.device("meta"):  # Qwen3 8B, frozen as under LoRA
+        model = AutoModelForCausalLM.from_config(
+            Qwen3Config(**sizes, num_key_value_heads=8), dtype="bfloat16"
+        )
+    args = make_args("none", dtype="bfloat16")
+
+    def fits(gigabytes, checkpointing):
+        return budget.tokens_that_fit(model, args, gigabytes * 2**30, checkpointing)
+
+    assert fits(80, False) < 0
+    model.requires_grad_(False)
+    assert fits(24, False) < 2048 < fits(24, True) and fits(80, False) > 4096

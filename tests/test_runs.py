@@ -325,6 +325,12 @@ def test_merging_an_adapter_on_a_tied_head(tiny, tmp_path):
     torch.testing.assert_close(trained(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
 
 
+def test_a_failed_merge_leaves_the_adapter(tiny, tmp_path):
+    prelude = "import lib.lora, torch; lib.lora.merged = lambda model: torch.empty(2**60)"
+    result = run("sft", tiny, SFT, tmp_path / "out", "--lora --merge", ok=False, prelude=prelude)
+    assert "out of memory" in result.error and load_model(result.folder / "adapter")
+
+
 def test_the_saved_average(tiny, tmp_path):
     result = run(
         "sft", tiny, SFT, tmp_path / "out", "--max-steps 1 --lr 0.1 --save-ema --ema-decay 0.75"
