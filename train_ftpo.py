@@ -37,7 +37,7 @@ def parse_args() -> Args:
     add("--balance", amount, 0.0, "thin out common rejected tokens; 1 cuts them to the median")
     options.teacher_flags(parser)
     options.training_flags(
-        parser, lr="with --lora 0.01 / steps, at most 0.0003; else 100 / width of it"
+        parser, lr="with --lora 0.01 / steps, at most 0.0001; else 100 / width of it"
     )
     args = options.parse(parser)
     if not (args.lambda_mse or args.lambda_mse_target) and args.teacher != "fixed":
@@ -51,7 +51,7 @@ def main() -> None:
     if args.dry_run:
         return preview(data)
     if args.lr is None:  # a short run needs a high rate to do anything; it would wreck a long one
-        args.lr = min(3e-4, 0.01 / data.steps) * (1 if args.lora else min(1, 100 / args.width))
+        args.lr = min(1e-4, 0.01 / data.steps) * (1 if args.lora else min(1, 100 / args.width))
     policy = Policy(load.model(args, adapt_head=True), args, data)
     teacher = Teacher(policy, args) if args.lambda_mse or args.lambda_mse_target else None
 
