@@ -7,7 +7,7 @@ Each step samples replies, works out each token's advantage A, and makes several
           + value_weight * (value - return)^2 - entropy_weight * entropy
 
     torchrun train_ppo.py --model HuggingFaceTB/SmolLM2-135M-Instruct \\
-        --data examples/questions.jsonl --reward examples/reward.py:brief
+        --data examples/questions.jsonl --reward examples/reward.py:personal
 """
 
 import math
@@ -45,22 +45,25 @@ def parse_args() -> Args:
     options.training_flags(parser, lr=(0.01, 5e-5), batch_size=8)
     args = options.parse(parser)
     if not args.temperature or (args.advantage == "group" and args.group_size < 2):
-        parser.error(
-            "PPO compares samples: it needs --temperature above 0 and --group-size above 1"
-        )
+        parser.error("PPO compares samples: it needs --temperature above 0, --group-size above 1")
     return args
 
 
-def advantages_of(args: Args, rewards: list[Tensor], values: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """From each sample's per-token rewards: every token's advantage, and its value's target."""
-    if args.advantage == "group":
-        totals = torch.stack([r.sum() for r in rewards]).view(-1, args.group_size)
-        lengths = torch.tensor([len(r) for r in rewards])
-        return losses.standardise(totals).flatten().repeat_interleave(lengths), torch.cat(values)
-    raw = torch.cat(
-        [losses.gae(r, v, lam=args.gae_lambda) for r, v in zip(rewards, values, strict=True)]
-    )
-    return losses.standardise(raw), raw + torch.cat(values)
+def with_advantages(args: Args, old: list[Tensor], earned: list[float]) -> tuple[Tensor, ...]:
+    """Each sample's (tokens, 3) table of logp, KL and value -> logp, KL, advantage and return."""
+    logp, kl, values = torch.cat(old).unbind(-1)  # (all tokens,) each
+    lengths, final = [len(table) for table in old], torch.tensor(earned)
+    by_group = args.advantage == "group"
+    if by_group:  # before the KL penalty, which a group of equal rewards would blow up
+        final = losses.standardise(final.view(-1, args.group_size)).flatten()
+    rewards = -args.kl_weight * kl
+    rewards[torch.tensor(lengths).cumsum(0) - 1] += final  # on each reply's last token
+
+    # By group, the values are 0 and lambda is 1, so this is just the reward still to come.
+    episodes = zip(rewards.split(lengths), values.split(lengths), strict=True)
+    raw = torch.cat([losses.gae(r, v, lam=1 if by_group else args.gae_lambda) for r, v in episodes])
+    advantages, returns = (raw, values) if by_group else (losses.standardise(raw), raw + values)
+    return torch.stack([logp, kl, advantages, returns], -1).split(lengths)
 
 
 def main() -> None:
@@ -91,16 +94,10 @@ def main() -> None:
         earned = reward.score(function, [(p.extra, t) for p, t in zip(prompts, texts, strict=True)])
 
         samples = [Example([continued(*both)]) for both in zip(asked, replies, strict=True)]
-        old = policy.collect(samples, as_sampled)
-        rewards = [-args.kl_weight * table[:, 1] for table in old]
-        for per_token, final in zip(rewards, earned, strict=True):
-            per_token[-1] += final
-        advantages, returns = advantages_of(args, rewards, [table[:, 2] for table in old])
-        tables = torch.column_stack([torch.cat(old)[:, :2], advantages, returns])
-        parts = tables.split([len(reply) for reply in replies])
-        return [
-            Example(s.sequences, extra) for s, *extra in zip(samples, earned, parts, strict=True)
-        ]
+        tables = with_advantages(args, policy.collect(samples, as_sampled), earned)
+        for example, final, table in zip(samples, earned, tables, strict=True):
+            example.extra = final, table
+        return samples
 
     def objective(samples: list[Example]) -> Shares:
         """Each micro-batch's share of the mean loss over `samples`, which all ranks divide up."""

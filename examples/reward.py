@@ -1,8 +1,9 @@
 """A reward for train_ppo.py. `row` is the prompt's whole row, which may hold an answer to check."""
 
+import re
 from typing import Any
 
 
-def brief(prompt: str, completion: str, row: dict[str, Any]) -> float:
-    """1 for a finished sentence of 5 to 20 words, and otherwise 0."""
-    return float(5 <= len(completion.split()) <= 20 and completion.rstrip().endswith("."))
+def personal(prompt: str, completion: str, row: dict[str, Any]) -> float:
+    """1 if the reply speaks to its reader, and otherwise 0."""
+    return float(bool(re.search(r"\byour?\b", completion, re.IGNORECASE)))

@@ -1,101 +1,17 @@
-"""Plain text to windows of tokens, through a memory-mapped cache."""
+"""A tokenised corpus as windows, each read from the disk when a step asks for it."""
 
-import hashlib
 import json
-import os
-import re
-import tempfile
 from argparse import Namespace as Args
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import forms, load, ranks
+from . import load, token_cache
 from .data import Counts, Data, Source
-from .errors import blame
-from .files import open_text, records
-from .messages import text
-from .tokens import Encoder, Example, Text, Tokens
-
-FORMAT = 1  # of the cache; part of its key
-CHUNK = 1 << 15  # characters tokenised as one string
-LAST_WORD_END = re.compile(r".*\w(?=[ \n])", re.DOTALL)  # no token reaches across one
-
-
-def documents(args: Args, paths: list[str]) -> Iterator[Iterable[str]]:
-    """Each document, in blocks. A .txt file is one document, however large."""
-    for path in paths:
-        if Path(path).suffix.lower() == ".txt":
-            with open_text(path) as file:
-                yield iter(partial(file.read, CHUNK), "")
-            continue
-        for where, row in records(path, args.columns):
-            with blame(where, UnicodeError):
-                if "text" not in row:
-                    raise forms.unknown(row, "text")
-                whole = Text(text(row["text"], "text")).text
-            yield [whole[i : i + CHUNK] for i in range(0, len(whole), CHUNK)]
-
-
-def chunks(blocks: Iterable[str]) -> Iterator[tuple[str, bool, bool]]:
-    """The same text, cut between words: each piece, whether it is the first, and the last."""
-    held, first = "", True
-    for block in blocks:
-        if held:
-            end = found.end() if (found := LAST_WORD_END.match(held)) else len(held)
-            yield held[:end], first, False
-            held, first = held[end:], False
-        held += block
-    if not first or held.strip():
-        yield held, first, True
-
-
-def file_digest(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def write_cache(args: Args, paths: list[str], encoder: Encoder, eos: int, folder: Path) -> None:
-    """tokens.bin holds the documents end to end; ends.bin, the targets up to each one's end."""
-    counts = Counts()
-
-    def batches() -> Iterator[list[tuple[str, bool, bool]]]:
-        batch, size = [], 0
-        for blocks in documents(args, paths):
-            kept = counts.kept
-            for chunk in chunks(blocks):
-                batch.append(chunk)
-                size, counts.kept = size + len(chunk[0]), kept + 1
-                if size > 16 * CHUNK:
-                    yield batch
-                    batch, size = [], 0
-            counts.dropped += Counter({"the text is empty": int(counts.kept == kept)})
-        yield batch
-
-    # Some tokenizers treat a string's start specially, so a later piece follows a throwaway word.
-    skip, targets = len(encoder.ids("a")), 0
-    with open(folder / "tokens.bin", "wb") as tokens, open(folder / "ends.bin", "wb") as ends:
-        for batch in batches():
-            led = [not first and piece[0].isspace() for piece, first, _ in batch]
-            texts = ["a" * lead + piece for lead, (piece, _, _) in zip(led, batch, strict=True)]
-            encoded = encoder.core.encode_batch_fast(texts)
-            for found, lead, (_, first, last) in zip(encoded, led, batch, strict=True):
-                ids = encoder.with_bos(found.ids) if first else found.ids[skip * lead :]
-                ids += [eos] * (last and (len(ids) < 2 or ids[-1] != eos))
-                tokens.write(np.array(ids, np.int32).tobytes())
-                targets += len(ids) - first
-                if last:
-                    ends.write(np.int64(targets).tobytes())
-        for file in (tokens, ends):
-            file.flush()
-            os.fsync(file.fileno())
-    digest = file_digest(folder / "tokens.bin") + file_digest(folder / "ends.bin")
-    (folder / "counts.json").write_text(json.dumps(vars(counts) | {"digest": digest}))
+from .tokens import Example, Tokens
 
 
 class Windows(Sequence[Example]):
@@ -133,31 +49,8 @@ class Windows(Sequence[Example]):
         return Example(pieces)
 
 
-def cache_key(args: Args, paths: list[str], encoder: Encoder, eos: int) -> str:
-    parts = [FORMAT, encoder.core.to_str(), encoder.bos, eos, args.columns]
-    state = hashlib.sha256(repr(parts).encode())
-    for path in paths:
-        state.update(Path(path).suffix.lower().encode())
-        if Path(path).is_file():
-            state.update(file_digest(path).encode())
-        else:
-            for _, row in records(path, args.columns):
-                state.update(repr(row).encode())
-    return state.hexdigest()
-
-
 def read(args: Args, paths: list[str], tokenizer: Any) -> Source:
-    encoder, eos = Encoder(tokenizer), tokenizer.eos_token_id
-    key = cache_key(args, paths, encoder, eos)
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "plaintune", key)
-    with ranks.one_first():
-        if not folder.exists():
-            ranks.say(f"tokenising into {folder}")
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                write_cache(args, paths, encoder, eos, Path(scratch))
-                with suppress(OSError):  # another node got there first
-                    Path(scratch).rename(folder)
+    folder = token_cache.cached(args, paths, tokenizer)
     saved = json.loads((folder / "counts.json").read_text())
     counts = Counts(saved["kept"], Counter(saved["dropped"])).report(paths)
     windows = Windows(folder, args.max_length)

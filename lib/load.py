@@ -49,11 +49,8 @@ def config(name: str, trust: bool) -> Any:
         raise UserError(f"{name} has no config.json; is it a model's folder, from a finished run?")
     with blame(f"cannot load {name}", ValueError):
         fields = json.loads(path.read_text())
-        if (
-            "auto_map" in fields
-            and fields.get("model_type") not in transformers.CONFIG_MAPPING
-            and not trust
-        ):
+        is_known = fields.get("model_type") in transformers.CONFIG_MAPPING
+        if "auto_map" in fields and not (is_known or trust):
             raise UserError("it runs code of its own; pass --trust-remote-code to allow that")
         if "quantization_config" in fields:
             raise UserError("it is quantised; use the model's unquantised weights")
@@ -129,19 +126,15 @@ def model(args: Args, adapt_head: bool = False) -> Any:
             settings, dtype=torch.float32, trust_remote_code=trust, **attention(settings)
         )
     else:
+        dtype = getattr(torch, args.dtype) if args.lora else torch.float32
         with ranks.one_first():
-            net = pretrained(
-                args.model, getattr(torch, args.dtype if args.lora else "float32"), trust
-            )
+            net = pretrained(args.model, dtype, trust)
 
+    has_adapter = isinstance(net, peft.PeftModel)
     if args.lora:
-        net = (
-            lora.continued(net, args)
-            if isinstance(net, peft.PeftModel)
-            else lora.add(net, args, adapt_head)
-        )
+        net = lora.continued(net, args) if has_adapter else lora.add(net, args, adapt_head)
     else:
-        net = lora.merged(net) if isinstance(net, peft.PeftModel) else net
+        net = lora.merged(net) if has_adapter else net
         net.requires_grad_(False)  # a vision or audio tower stays as it is
         for part in lora.text_model(net):
             part.requires_grad_(True)

@@ -16,7 +16,7 @@ HEADLINES = ("loss", "reward", "reward_margin", "reward_accuracy", "chosen_win",
 
 def summary(metrics: dict[str, float]) -> str:
     shown = [name for name in metrics if name.removeprefix("eval_") in HEADLINES]
-    return ", ".join(f"{name} {metrics[name]:.4g}" for name in shown)
+    return ", ".join(f"{name} {metrics[name]:.4f}" for name in shown)
 
 
 class Log:

@@ -1,33 +1,14 @@
-"""Chats to text, through the model's own chat template, with the replies located.
+"""A Chat or Plain row to text, with the characters that the model must write marked."""
 
-For each reply, the template is asked for the prompt that inference would give, and for the
-chat with the reply added. What the second has beyond the first is what the model must write.
-"""
-
-import re
 from argparse import Namespace as Args
-from functools import cache, partial
-from os.path import commonprefix
 from typing import Any
 
 from . import dialects
 from .dialects import unfit
 from .forms import Chat, Plain, Strings, turn
 from .messages import REASONING, Message
+from .render import Renderer
 from .tokens import BREAK, Encoder, Text
-
-BUILT_IN = (  # for a model that has no template
-    "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
-    "{{ eos_token if m.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
-    "{{ 'Assistant:\\n' if add_generation_prompt }}"
-)
-MARK = "Mark0X"
-MARKUP = re.compile(r"<[^<>\s]*>|.", re.DOTALL)  # a whole tag, or else a character
-
-
-def shared(a: str, b: str) -> str:
-    """The common prefix, never ending inside a tag."""
-    return "".join(commonprefix([MARKUP.findall(a), MARKUP.findall(b)]))
 
 
 def unclosed(text: str, ending: str) -> str:
@@ -37,98 +18,11 @@ def unclosed(text: str, ending: str) -> str:
 
 class Template:
     def __init__(self, tokenizer: Any, args: Args) -> None:
-        self.tokenizer, self.encoder, self.max_length = (
-            tokenizer,
-            Encoder(tokenizer),
-            args.max_length,
-        )
-        self.is_built_in = not tokenizer.chat_template
-        self.strings = Strings(args.raw, not self.is_built_in, self.rendered)
-        self.date = args.started
-        added = tokenizer.added_tokens_decoder.values()
-        self.special = tuple(token.content for token in added if token.special)
+        self.tokenizer, self.max_length = tokenizer, args.max_length
+        self.encoder = Encoder(tokenizer)
+        self.renderer = Renderer(tokenizer, bool(self.encoder.bos), args.started)
+        self.strings = Strings(args.raw, not self.renderer.is_built_in, self.renderer.rendered)
         self.stops: set[str] = set()  # the terminators that were trained, for the saved model
-        self.dialect = cache(partial(dialects.choose, self.split))
-        self.ending, self.controls = cache(self.find_ending), cache(self.find_controls)
-        self.source, self.opening = cache(self.find_source), cache(self.find_opening)
-
-    def find_source(self, has_tools: bool) -> str:
-        if self.is_built_in:
-            self.tokenizer.chat_template = "{{ bos_token }}" * len(self.encoder.bos) + BUILT_IN
-        source = self.tokenizer.get_chat_template(tools=[] if has_tools else None)
-        # Some templates print today's date. A run keeps its first day's, so that it can resume.
-        today = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
-        return today.sub(lambda call: repr(self.date.strftime(call[2])), source)
-
-    def render(self, messages: list[Message], tools: Any, prompt: bool, **mode: bool) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                chat_template=self.source(bool(tools)),
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **mode,
-            )
-        except Exception as error:  # a template is a program, and fails in any way
-            raise unfit(f"refuses this chat ({error})") from error
-
-    def split(self, messages: list[Message], tools: Any) -> tuple[str, str]:
-        """The prompt for the last message, and all that the template writes after that."""
-        *before, last = messages
-        thinks = REASONING[0] in last or "</think>" in str(last["content"])
-        matching = dict.fromkeys(("enable_thinking", "thinking"), thinks)
-        modes = [matching] if thinks else [{}, matching]
-        for mode in modes:
-            prompt = self.render(before, tools, True, **mode)
-            whole = self.render(messages, tools, False, **mode)
-            if whole.startswith(prompt):
-                return prompt, whole[len(prompt) :]
-
-        # The prompt pre-fills a marker that the turn lacks, or the reply changes how earlier
-        # turns are written. Mark where the context ends, and compare the two from there.
-        more = MARK if isinstance(before[-1]["content"], str) else [{"type": "text", "text": MARK}]
-        marked = [*before[:-1], before[-1] | {"content": before[-1]["content"] + more}]
-        _, found, header = self.render(marked, tools, True, **mode).rpartition(MARK)
-        _, also, after = self.render([*marked, last], tools, False, **mode).rpartition(MARK)
-        if not (found and also):
-            raise unfit(f"leaves out the {before[-1]['role']} turn")
-        common = shared(header, after)
-        prefill, reply = header[len(common) :].strip(), after[len(common) :]
-        if prefill and not re.search("think|thought", prefill):
-            raise unfit(f"prompts with {header!r}, but opens a reply with {after[:60]!r}")
-        return prompt, reply
-
-    def probe(self, *roles: str, prompt: bool = False) -> list[str]:
-        """What the template writes before, between and after the texts of such turns."""
-        dialect = self.dialect((("user", True, False, 0), ("assistant", True, False, 0)), False)
-        return self.render(dialect([turn(role, MARK) for role in roles]), None, prompt).split(MARK)
-
-    def find_opening(self) -> tuple[str, str]:
-        first, *_, last = self.probe("user", prompt=True)
-        return first.removeprefix(self.tokenizer.bos_token or "")[:1], last
-
-    def find_ending(self, next_role: str = "user") -> tuple[str, str]:
-        """What the template writes after a last reply, and the part that the model must write."""
-        written = self.probe("user", "assistant")[-1]
-        between = self.probe("user", "assistant", next_role, prompt=True)[-2]
-        pieces = re.split(f"({'|'.join(map(re.escape, self.special))})", written)
-        if "".join(pieces[2::2]).strip():  # words after a token: it opens the next turn unasked
-            return written, pieces[0] + pieces[1]
-        for ending in (shared(written, between).rstrip(), written.rstrip()):
-            if ending.endswith(self.special):
-                return written, ending
-        if ending:
-            raise unfit(f"ends a reply with {ending!r}, which is no special token of this model")
-        # Nothing closes a turn, so the next speaker's token does, or else end-of-text.
-        opener = [token for token in self.special if between.lstrip().startswith(token)]
-        return written, max(opener, key=len, default=self.tokenizer.eos_token)
-
-    def find_controls(self) -> re.Pattern[str]:
-        frame = "".join(self.probe("user", "assistant", "user", prompt=True))
-        ends = (self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token)
-        tokens = [token for token in self.special if token in frame or token in ends]
-        return re.compile("|".join(re.escape(t) for t in tokens if "think" not in t) or "$^")
 
     def escaped(self, value: Any) -> Any:
         """Text that spells a control token must not open or close a turn."""
@@ -137,50 +31,46 @@ class Template:
         if isinstance(value, list):
             return [self.escaped(item) for item in value]
         if isinstance(value, str):
-            return self.controls().sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+            return self.renderer.controls().sub(
+                lambda found: found[0][0] + BREAK + found[0][1:], value
+            )
         return value
 
     def cleaned(self, row: Chat) -> tuple[list[Message], Any]:
-        ending = self.ending()[1]
+        ending = self.renderer.ending()[1]
         messages = [m | {"content": unclosed(m["content"], ending)} for m in row.messages]
         return self.escaped(messages), self.escaped(row.tools)
 
-    def rendered(self, text: str) -> str:
-        """If this template wrote the text: all of it before its last reply. Otherwise nothing."""
-        if self.is_built_in:
-            return ""
-        first, header = self.opening()
-        before, found, _ = text.rpartition(header if header in text else header.strip() or MARK)
-        opens = text.removeprefix(self.tokenizer.bos_token or "").startswith(first)
-        is_ours = header.strip() and (opens or text.rstrip().endswith(header.strip()))
-        return before + found if is_ours else ""
-
     def terminator(self, row: Plain) -> str:
-        return self.ending()[1] if self.rendered(row.prompt) else self.tokenizer.eos_token
+        return (
+            self.renderer.ending()[1]
+            if self.renderer.rendered(row.prompt)
+            else self.tokenizer.eos_token
+        )
 
     def stop_at(self, reply: str) -> None:
-        ends = [token for token in self.special if reply.endswith(token)]
+        ends = [token for token in self.renderer.special if reply.endswith(token)]
         if not ends:
             raise unfit(f"ends a reply with {reply[-30:]!r}, so the model could not stop there")
         self.stops.add(max(ends, key=len))
 
     def turn(self, messages: list[Message], tools: Any) -> tuple[str, str]:
         """The prompt for the last message, and the reply through its end-of-turn token."""
-        dialect = self.dialect(dialects.shape_of(messages), bool(tools))
-        prompt, reply = self.split(dialect(messages), tools)
+        dialect = self.renderer.dialect(dialects.shape_of(messages), bool(tools))
+        prompt, reply = self.renderer.split(dialect(messages), tools)
         thought, closed, _ = messages[-1]["content"].rpartition("</think>")
         if closed and thought.split("<think>")[-1].strip() not in reply:
             raise unfit("leaves out reasoning")
-        written, ending = self.ending()
+        written, ending = self.renderer.ending()
         if "tool_calls" in messages[-1] and not written.strip():
-            ending = self.ending("tool")[1]
+            ending = self.renderer.ending("tool")[1]
         # A tool call may have an ending of its own.
         reply = reply.removesuffix(written) + ending if reply.endswith(written) else reply.rstrip()
         self.stop_at(reply)
         return prompt, reply
 
     def texts(self, row: Chat | Plain, train_on: str = "assistant") -> list[Text]:
-        """One text, or several if the template rewrites earlier turns. None if no reply."""
+        """One text, or several if the template rewrites earlier turns. Empty if no reply."""
         if isinstance(row, Plain):
             ending = self.terminator(row)
             reply = unclosed(row.reply, ending)
@@ -215,6 +105,7 @@ class Template:
             self.stop_at(self.terminator(row))
             return Text(row.prompt, add_bos=True)
         messages, tools = self.cleaned(row)
-        shape = dialects.shape_of([*messages, turn("assistant", MARK)])
-        self.stop_at(self.ending()[1])
-        return Text(self.render(self.dialect(shape, bool(tools))(messages), tools, True))
+        shape = dialects.shape_of([*messages, turn("assistant", "reply")])
+        self.stop_at(self.renderer.ending()[1])
+        dialect = self.renderer.dialect(shape, bool(tools))
+        return Text(self.renderer.render(dialect(messages), tools, prompt=True))

@@ -304,7 +304,7 @@ def test_windows_lose_no_target_and_cut_no_short_document(build, seed):
 def test_a_text_file_read_in_pieces_has_the_tokens_of_the_whole(
     sentencepiece, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(corpus, "CHUNK", 50)
+    monkeypatch.setattr("lib.token_cache.CHUNK", 50)
     tokenizer, text = (
         make_tokenizer(sentencepiece=sentencepiece),
         (ROOT / "examples/seq.txt").read_text(),
