@@ -113,7 +113,7 @@ def leave(status: int) -> NoReturn:
 def launch(main: Callable[[], None]) -> None:
     """Run a script's main() on this rank, under torchrun or alone."""
     # What these libraries warn of is either handled here or is an error of ours.
-    warnings.filterwarnings("ignore", module="torch|transformers|peft|huggingface_hub")
+    warnings.filterwarnings("ignore", module=r"torch|transformers|peft|huggingface_hub|lib\.")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     huggingface_hub.logging.set_verbosity_error()

@@ -1,6 +1,7 @@
 """What is wrapped around a Scorer for speed, memory and ranks, and copies that share weights."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -48,10 +49,20 @@ def prepare(scorer: Scorer, plan: Plan) -> Scorer:
 
 
 def replicated(scorer: Scorer) -> DistributedDataParallel:
-    # A weight may go unused: an expert that no token picked, or a layer that shares another's keys.
-    return DistributedDataParallel(
-        scorer, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=True
-    )
+    """DDP that looks for unused weights, such as an expert that no token picked.
+
+    That also stops it regrouping gradients after its first step, which would make a resumed run
+    round differently.
+    """
+    ddp = partial(DistributedDataParallel, broadcast_buffers=False, find_unused_parameters=True)
+    # Finding none, it advises against looking: once a process, and straight from C++ to stderr.
+    # A throwaway module takes that warning, unseen.
+    throwaway, stderr = ddp(nn.Linear(1, 1, device=ranks.device())), os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    throwaway(torch.ones(1, device=ranks.device()))
+    os.dup2(stderr, 2)
+    return ddp(scorer, gradient_as_bucket_view=True)
 
 
 def hollow(module: Any) -> Any:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from subprocess import PIPE, STDOUT
 
 import peft
 import plain
@@ -389,7 +390,12 @@ def test_two_torchrun_agents_train_as_one_process_does(tiny, tmp_path):
         "--output-dir",
         tmp_path / "two",
     ]
-    agents = [subprocess.Popen([*map(str, [*launch, "--node-rank", n, *script])]) for n in (0, 1)]
-    assert [agent.wait(timeout=200) for agent in agents] == [0, 0]
+    commands = [[*map(str, [*launch, "--node-rank", n, *script])] for n in (0, 1)]
+    agents = [
+        subprocess.Popen(command, stdout=PIPE, stderr=STDOUT, text=True) for command in commands
+    ]
+    said = [agent.communicate(timeout=200)[0] for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0], said
+    assert "saved the model" in said[0] and "Warning" not in said[0] and "rows read" not in said[1]
     one = run("sft", tiny, SFT, tmp_path / "one")
     assert_same_weights(load_file(tmp_path / "two/model.safetensors"), one.weights, 1e-5)
