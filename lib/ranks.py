@@ -91,6 +91,24 @@ def one_first() -> Iterator[None]:
         wait()
 
 
+def name_this_attempt(store: dist.Store, me: int, everyone: int) -> str:
+    """After a restart, torchrun's store still holds the dead ranks' addresses.
+
+    So each attempt keeps its keys under a new name, which rank 0 tells to all who ask.
+    """
+    if me > 0:
+        name = store.get(f"answer/{store.add('asked', 1)}").decode()
+        store.add(name, 1)
+        return name
+    name = os.urandom(8).hex()
+    while store.add(name, 0) < everyone - 1:
+        asked = store.add("asked", 0)
+        for ticket in range(max(0, asked - everyone), asked):
+            store.set(f"answer/{ticket + 1}", name)
+        time.sleep(0.01)
+    return name
+
+
 def join() -> None:
     global patient_group
     if torch.cuda.is_available():
@@ -98,7 +116,10 @@ def join() -> None:
             raise UserError("there are more ranks than GPUs; use --nproc-per-node gpu")
         torch.cuda.set_device(device())
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+        store, me, everyone = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(name_this_attempt(store, me, everyone), store)
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=store, rank=me, world_size=everyone)
         patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
 

@@ -367,6 +367,16 @@ def test_reporting(name, pattern, tiny, tmp_path):
     assert b"token_accuracy" in next(result.folder.glob(pattern)).read_bytes()
 
 
+def test_torchrun_restarts_a_run_whose_rank_died(tiny, tmp_path):
+    dies = f"os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' < os.environ['RANK'] and {KILL}"
+    script = f"import runpy; runpy.run_path({str(ROOT / 'train_sft.py')!r}, run_name='__main__')"
+    (tmp_path / "dies.py").write_text(at_step(3, dies) + script)
+    command = f"-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 {tmp_path}/dies.py"
+    command += f" --model {tiny} --data {SFT} --output-dir {tmp_path}/out --save-every 2 --resume"
+    began = subprocess.run([sys.executable, *command.split()], capture_output=True, timeout=200)
+    assert began.returncode == 0 and b"resuming after step 2" in began.stdout, began.stderr
+
+
 def test_two_torchrun_agents_train_as_one_process_does(tiny, tmp_path):
     launch = [
         sys.executable,
