@@ -90,7 +90,5 @@ def examine(model: Any) -> tuple[Squash, Padded | Packed]:
         ranks.say(f"using padded rows, since {reason}")
         set_attention(model, own_attention)
         return squash, Padded(device)
-    head_size = (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
+    head_size = config.hidden_size // config.num_attention_heads  # FlexAttention's least is 16
     return squash, Packed(device, window, flex=device.type == "cuda" and head_size >= 16)

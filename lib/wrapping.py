@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from . import lora, ranks
 from .budget import Plan
+from .errors import blame
 from .forward import Scorer
 
 
@@ -68,7 +69,8 @@ def replicated(scorer: Scorer) -> DistributedDataParallel:
 def hollow(module: Any) -> Any:
     """A frozen copy of the module whose parameters take no memory."""
     empty = {id(p): nn.Parameter(p.to("meta"), False) for p in module.parameters()}
-    return copy.deepcopy(module, memo=empty)
+    with blame("cannot train a model that keeps state between forward passes", RuntimeError):
+        return copy.deepcopy(module, memo=empty)
 
 
 def fill(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
