@@ -125,9 +125,11 @@ def join() -> None:
 
 def leave(status: int) -> NoReturn:
     """End every rank together."""
+    global patient_group
     wait()
     if dist.is_initialized():
         dist.destroy_process_group()
+        patient_group = None  # joins its threads, which can abort a process that exits before them
     sys.exit(status)
 
 

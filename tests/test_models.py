@@ -50,7 +50,7 @@ PADDED = {
         mamba_d_ssm=32, mamba_n_heads=4, mamba_d_state=8, mamba_chunk_size=8, lm_head_multiplier=0.3
     ),
     "bloom": {},
-    "falcon": dict(alibi=True),
+    "falcon": {},
 }  # fmt: skip
 
 
