@@ -15,8 +15,11 @@ from .errors import UserError, blame
 from .forward import Squash, run_body
 from .layouts import Packed, Padded
 
-# Two branches from one prefix, and a stranger.
-SEQUENCES = [np.array(ids) for ids in ([5, 6, 7, 8], [5, 6, 9, 10, 11], [12, 13, 14])]
+
+def sequences(model: Any) -> list[np.ndarray]:
+    """Two branches from one prefix, and a stranger. Special tokens would magnify rounding."""
+    middle = model.get_input_embeddings().weight.shape[0] // 2
+    return [middle + np.array(ids) for ids in ([0, 1, 2, 3], [0, 1, 4, 5, 6], [7, 8, 9])]
 
 
 @torch.no_grad()
@@ -36,8 +39,8 @@ def find_squash(model: Any) -> Squash:
 
 
 def trial(model: Any, layout: Padded | Packed) -> tuple[Tensor, bool]:
-    """The hidden states of SEQUENCES, and whether a token depends on one that it must not see."""
-    inputs, paths = layout(SEQUENCES)
+    """The hidden states of sequences(), and whether a token depends on one that it must not see."""
+    inputs, paths = layout(sequences(model))
     nudge = torch.zeros(inputs["input_ids"].numel(), 1, device=model.device, requires_grad=True)
 
     def nudged(module: nn.Module, ids: Any, embeddings: Tensor) -> Tensor:
@@ -63,9 +66,12 @@ def why_no_tree(model: Any, layout: Packed, expected: Tensor) -> str | None:
         if model.config.get_text_config()._attn_implementation != "tree":
             return "its attention cannot be replaced"
         hidden, leaks = trial(model, layout)
+        if model.dtype != torch.float32:  # two kernels round too differently to be compared
+            alone = [run_body(model, **layout([ids])[0])[0][: len(ids)] for ids in sequences(model)]
+            expected = torch.cat(alone).detach().float()
     except Exception as error:  # whatever it does with the tree, it does not do it right
         return str(error) if isinstance(error, NotImplementedError) else "it fails on a tree"
-    tolerance = 1e-4 if model.dtype == torch.float32 else 0.05
+    tolerance = 1e-4 if model.dtype == torch.float32 else 0.02
     if leaks or not (hidden - expected).norm() <= tolerance * expected.norm():
         return "its sequences would not score as they do alone"
     return None

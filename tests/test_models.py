@@ -168,8 +168,10 @@ def test_a_model_that_sees_the_future_is_refused(tmp_path):
         check(make_model(tmp_path, "bert"))
 
 
-def test_a_model_that_ignores_positions_gets_padded_rows(tiny):
-    model = load_model(tiny)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_that_ignores_positions_gets_padded_rows(tiny, dtype):
+    assert isinstance(Policy(load_model(tiny, dtype=dtype), make_args(tiny)).layout, Packed)
+    model = load_model(tiny, dtype=dtype)
     forget = lambda module, args, kwargs: (args, kwargs | {"position_ids": None})  # noqa: E731
     model.model.register_forward_pre_hook(forget, with_kwargs=True)
     model.model.layers[0].register_forward_pre_hook(
