@@ -49,7 +49,7 @@ def parse_args() -> Args:
     add("--max-length", type=int, default=2048)
     add("--epochs", type=int, default=2, help="the first is not counted in rows/s")
     add("--dtype", default=native_dtype())
-    add("--micro-batch", type=int, default=4, help="the peers' rows in a forward pass")
+    add("--micro-batch", type=int, default=4, help="the tuned peers' rows in a forward pass")
     add("--peers", nargs="*", help="only these")
     add("--flags", default="", help="more for plaintune, as in --flags='--compile on'")
     args = parser.parse_args()
@@ -71,7 +71,8 @@ def measure(
         lora = ["--lora-r", 16, "--lora-alpha", 32, "--lora-targets", "all-linear"] * args.lora
         command = [ROOT / f"train_{objective}.py", *command, *lora, *shlex.split(args.flags)]
     else:
-        command = [peers.__file__, who, objective, *command, "--micro-batch", args.micro_batch]
+        micro_batch = 8 if who == "trl" else args.micro_batch  # 8 is TRL's own default
+        command = [peers.__file__, who, objective, *command, "--micro-batch", micro_batch]
     environment = dict(os.environ)
     environment["THP_MEM_ALLOC_ENABLE"] = str(int(who != "trl"))  # it helps the tuned peers too
     if objective == "seq":  # so that the corpus is tokenised anew, but no model downloaded
