@@ -103,7 +103,9 @@ def compare(args: Args, objective: str, path: str, scratch: Path) -> bool:
     for who in ["plaintune", *others]:
         try:
             # One step on a few rows, which is the same batch however each side shuffles.
-            check = measure(args, who, objective, rows[: min(4, args.batch_size)], 1, scratch)
+            # It is in float32, since bfloat16 alone moves so small a batch's loss by 5%.
+            exact = Args(**vars(args) | {"dtype": "float32"})
+            check = measure(exact, who, objective, rows[: min(4, args.batch_size)], 1, scratch)
             timed = measure(args, who, objective, rows, args.epochs, scratch)
         except RuntimeError as error:
             print(f"| {objective} | {who} | failed: {error} |", flush=True)
@@ -114,7 +116,7 @@ def compare(args: Args, objective: str, path: str, scratch: Path) -> bool:
         ours = ours or check | {"epoch": epoch}
         # DPO begins at ln 2 on any tokens, so its log-probabilities must agree as well.
         names = ["loss", *["logp_chosen"] * (objective == "dpo")]
-        same = all(math.isclose(check[name], ours[name], rel_tol=0.03) for name in names)
+        same = all(math.isclose(check[name], ours[name], rel_tol=0.01) for name in names)
         sound &= same
         print(
             f"| {objective} | {who} | {len(rows) / epoch:.2f} | {epoch / ours['epoch']:.2f}x "

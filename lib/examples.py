@@ -26,13 +26,10 @@ def unused(row: Record, texts: list[Text]) -> Iterator[str]:
     """The text fields that were not rendered. One may be a part of the prompt, misnamed."""
     whole = "".join(text.text for text in texts)
     for key, value in row.items():
-        words = (
-            re.findall(r"\w+", value[-200:])
-            if isinstance(value, str) and key not in ("id", "tools")
-            else []
-        )
-        if sum(word not in whole for word in words if word not in SPEAKERS) > len(words) / 2:
-            yield key
+        if isinstance(value, str) and key not in ("id", "tools"):
+            words = re.findall(r"\w+", value[-200:])
+            if sum(word not in whole for word in words if word not in SPEAKERS) > len(words) / 2:
+                yield key
 
 
 def read(args: Args, paths: list[str], template: Template, render: Render, fit: Fit) -> Source:
@@ -139,17 +136,16 @@ def prompt_reader(args: Args, hints: bool = False) -> tuple[Template, Render, Fi
 
     def render(row: Record, where: str) -> tuple[list[Text], Prompt]:
         question = forms.question(row, template.strings)
-        texts = [template.prompt(question)]
-        hint = text(row.get("hint"), "hint") if hints else ""
         if isinstance(question, forms.Plain):
             words = question.prompt
-            question.prompt = f"{hint}\n\n{words}"  # its end is where the reply begins
         else:
-            asked = [message for message in question.messages if message["role"] == "user"][-1]
-            words, asked["content"] = asked["content"], f"{asked['content']}\n\n{hint}"
+            words = question.messages[question.last_asked()]["content"]
         if not words.strip():
             raise Dropped("the prompt is empty")
-        return texts + ([template.prompt(question)] if hint else []), Prompt(words, row, where)
+        texts = [template.prompt(question)]
+        if hints and (hint := text(row.get("hint"), "hint")):
+            texts.append(template.prompt(template.hinted(question, hint)))
+        return texts, Prompt(words, row, where)
 
     def fit(sequences: list[Tokens], limit: int) -> list[Tokens]:
         if max(map(len, sequences)) + args.max_new_tokens > limit:

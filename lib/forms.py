@@ -31,6 +31,9 @@ class Chat:
     tools: list[dict[str, Any]] = field(default_factory=list)
     start: int = 0  # the turns before this one are only context
 
+    def last_asked(self) -> int:
+        return max(i for i, message in enumerate(self.messages) if message["role"] == "user")
+
 
 @dataclass
 class Plain:

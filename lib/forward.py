@@ -67,9 +67,8 @@ class Scorer(nn.Module):
         self.compiled = False
         self.value_head = None
         if value_head:
-            self.value_head = nn.Linear(
-                model.get_output_embeddings().weight.shape[1], 1, device=model.device
-            )
+            width = model.get_output_embeddings().weight.shape[1]
+            self.value_head = nn.Linear(width, 1, device=model.device)
             for weight in self.value_head.parameters():
                 nn.init.zeros_(weight)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
@@ -78,12 +77,8 @@ def replies(
     def generate(indices: Sequence[int]) -> list[np.ndarray]:
         mine = list(indices) or [0]  # a sharded model needs every rank in every pass
         width = max(len(prompts[i]) for i in mine)
-        ids = torch.stack(
-            [
-                F.pad(torch.tensor(prompts[i]).long(), (width - len(prompts[i]), 0), value=-1)
-                for i in mine
-            ]
-        )
+        rows = [np.pad(prompts[i], (width - len(prompts[i]), 0), constant_values=-1) for i in mine]
+        ids = torch.tensor(np.stack(rows)).long()
         drawing = [*filters(args), Draw(ranks.to_device(uniform[mine]))] if args.temperature else []
         with generating(policy) as own_stops:
             ends = stops + own_stops
@@ -97,8 +92,8 @@ def replies(
                 use_cache=True,
                 synced_gpus=policy.plan.shard,
             )
-        rows = output[: len(indices), width:].cpu().numpy()
-        return [row[: np.argmax([*np.isin(row, ends), True]) + 1] for row in rows]
+        written = output[: len(indices), width:].cpu().numpy()
+        return [row[: np.argmax([*np.isin(row, ends), True]) + 1] for row in written]
 
     indices, size = range(len(prompts)), args.sample_batch * ranks.size()
     return [

@@ -16,6 +16,11 @@ def unclosed(text: str, ending: str) -> str:
     return text.rstrip().removesuffix(ending) if text.rstrip().endswith(ending) else text
 
 
+def is_reply(message: Message) -> bool:
+    says = message["content"].strip() or "tool_calls" in message or REASONING[0] in message
+    return message["role"] == "assistant" and bool(says) and message.get("weight") not in (0, "0")
+
+
 class Template:
     def __init__(self, tokenizer: Any, args: Args) -> None:
         self.tokenizer, self.max_length = tokenizer, args.max_length
@@ -30,11 +35,9 @@ class Template:
             return {key: self.escaped(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.escaped(item) for item in value]
-        if isinstance(value, str):
-            return self.renderer.controls().sub(
-                lambda found: found[0][0] + BREAK + found[0][1:], value
-            )
-        return value
+        if not isinstance(value, str):
+            return value
+        return self.renderer.controls().sub(lambda tag: tag[0][0] + BREAK + tag[0][1:], value)
 
     def cleaned(self, row: Chat) -> tuple[list[Message], Any]:
         ending = self.renderer.ending()[1]
@@ -42,11 +45,8 @@ class Template:
         return self.escaped(messages), self.escaped(row.tools)
 
     def terminator(self, row: Plain) -> str:
-        return (
-            self.renderer.ending()[1]
-            if self.renderer.rendered(row.prompt)
-            else self.tokenizer.eos_token
-        )
+        is_chat = self.renderer.rendered(row.prompt)
+        return self.renderer.ending()[1] if is_chat else self.tokenizer.eos_token
 
     def stop_at(self, reply: str) -> None:
         ends = [token for token in self.renderer.special if reply.endswith(token)]
@@ -80,14 +80,7 @@ class Template:
 
         messages, tools = self.cleaned(row)
         asked = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
-        replies = [
-            i
-            for i, m in enumerate(messages)
-            if i >= max(row.start, asked)
-            and m["role"] == "assistant"
-            and m.get("weight") not in (0, "0")
-            if m["content"].strip() or "tool_calls" in m or REASONING[0] in m
-        ]
+        replies = [i for i in range(max(row.start, asked), len(messages)) if is_reply(messages[i])]
         texts: list[Text] = []
         for n, i in enumerate(replies if train_on == "assistant" else replies[-1:], 1):
             prompt, reply = self.turn(messages[: i + 1], tools)
@@ -109,3 +102,14 @@ class Template:
         self.stop_at(self.renderer.ending()[1])
         dialect = self.renderer.dialect(shape, bool(tools))
         return Text(self.renderer.render(dialect(messages), tools, prompt=True))
+
+    def hinted(self, row: Chat | Plain, hint: str) -> Chat | Plain:
+        """The prompt with the hint after the user's last words; or before a bare text."""
+        if isinstance(row, Chat):
+            messages, i = list(row.messages), row.last_asked()
+            messages[i] = messages[i] | {"content": f"{messages[i]['content']}\n\n{hint}"}
+            return Chat(messages, row.tools)
+        if not self.renderer.rendered(row.prompt):
+            return Plain(f"{hint}\n\n{row.prompt}")
+        before, header, after = row.prompt.rpartition(self.renderer.opening()[1].strip())
+        return Plain(f"{before}\n\n{hint}{header}{after}")

@@ -1,6 +1,7 @@
 """Files, forms of row, truncation, counts, splits and order."""
 
 import json
+import sys
 from collections import Counter
 
 import numpy as np
@@ -114,6 +115,15 @@ def test_ftpo_strings_keep_their_space_under_sentencepiece():
     assert [tokenizer.convert_ids_to_tokens(ids) for ids in found] == [["▁the"], ["s"], ["\n"]]
 
 
+def test_a_hint_follows_the_users_last_words(tiny, tmp_path):
+    frame = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+    rows = [{"prompt": "Mud?"}, {"prompt": frame.format("Mud?")}]
+    rows.append({"messages": [user("Mud?"), assistant("Left off.")]})
+    path = write_rows(tmp_path / "a.jsonl", [row | {"hint": "Hush."} for row in rows])
+    data = examples.prompts(make_args(tiny, path, max_new_tokens=9), hints=True)
+    assert texts(data) == [[frame.format("Mud?"), frame.format("Mud?\n\nHush.")]] * 3
+
+
 def test_raw_pairs_split_at_a_speaker_or_a_word(build):
     rows = [
         {"chosen": f"{HH} {GOOD}", "rejected": f"{HH} {BAD}"},
@@ -178,7 +188,7 @@ def test_parquet_nulls_are_not_data(tmp_path):
 
 
 def test_the_missing_package_is_named(build, monkeypatch):
-    monkeypatch.setitem(__import__("sys").modules, "datasets", None)
+    monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(UserError, match="pip install datasets"):
         build("sft", "owner/name:train")
 
