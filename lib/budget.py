@@ -58,7 +58,7 @@ def plan(model: Any, args: Args, data: Data | None) -> Plan:
     if data is None:
         return Plan(CPU_TOKENS, False, False, shard)
     tokens, checkpointing = args.micro_tokens, args.gradient_checkpointing
-    if ranks.device().type == "cpu":  # where compiling costs minutes and gains nothing
+    if ranks.device().type == "cpu":  # where compiling costs minutes, and needs a C++ compiler
         return Plan(tokens or CPU_TOKENS, checkpointing, args.compile == "on", shard)
 
     steps = range(min(data.steps_per_epoch, 50))
