@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -32,15 +32,15 @@ class Batch:
     def __init__(self, examples: Sequence[Example], layout: Padded | Packed) -> None:
         self.examples = examples
         sequences = [sequence for example in examples for sequence in example.sequences]
-        self.counts = [sequence.count for sequence in sequences]
-        self.lengths = join([self.counts], float)
+        counts = [sequence.count for sequence in sequences]
+        self.lengths = join([counts], float)
         self.inputs, self.paths = layout(
             [ids for example in examples for ids in inputs_of(example)]
         )
         # The output at one position scores the token at the next.
         self.at = join([path[s.trained[1:]] for path, s in zip(self.paths, sequences, strict=True)])
         self.targets = join([sequence.ids[sequence.trained] for sequence in sequences])  # (N,)
-        self.owner = join([np.repeat(np.arange(len(sequences)), self.counts)])  # (N,)
+        self.owner = join([np.repeat(np.arange(len(sequences)), counts)])  # (N,)
 
     def real(self) -> Tensor:
         """1 where the input is not padding, and at least once, so that it can divide."""
@@ -50,7 +50,7 @@ class Batch:
 
     def sum_per_sequence(self, values: Tensor) -> Tensor:  # (N,) -> (sequences,)
         # In float32, a long sum would depend on the order in which a GPU adds it up.
-        zeros = values.new_zeros(len(self.counts), dtype=torch.float64)
+        zeros = values.new_zeros(len(self.lengths), dtype=torch.float64)
         return zeros.index_add(0, self.owner, values.double()).float()
 
 
@@ -67,10 +67,7 @@ def packed_cost(examples: list[Example], least: int) -> Cost:
     examples.sort(key=lambda example: tree.sort_key(example.sequences[0].ids))
     inputs = [inputs_of(example) for example in examples]
     alone = [tree.size(sequences, least) for sequences in inputs]
-    shared = [
-        0,
-        *(tree.overlap(a[0], b[0], least) for a, b in zip(inputs, inputs[1:], strict=False)),
-    ]
+    shared = [0, *(tree.overlap(a[0], b[0], least) for a, b in pairwise(inputs))]
     added = [0, *accumulate(size - common for size, common in zip(alone, shared, strict=False))]
     return lambda i, j: alone[i] + added[j] - added[i + 1]
 

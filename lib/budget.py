@@ -11,7 +11,7 @@ from .data import Data
 from .forward import CHUNK
 
 CPU_TOKENS = 1024  # enough to keep the matrix products efficient
-GPU_TOKENS = 16384  # more is no faster
+GPU_TOKENS = 16384  # an estimate of where more stops being faster
 HEAD_BYTES = 14 * CHUNK["cuda"]  # one chunk of logits, its softmax and its gradient
 
 

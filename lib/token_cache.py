@@ -19,6 +19,7 @@ from . import forms, ranks
 from .data import Counts
 from .errors import blame
 from .files import open_text, records
+from .folder import sync
 from .messages import text
 from .tokens import Encoder, Text
 
@@ -91,10 +92,10 @@ def write_cache(args: Args, paths: list[str], encoder: Encoder, eos: int, folder
                 targets += len(ids) - first
                 if last:
                     ends.write(np.int64(targets).tobytes())
-        for file in (tokens, ends):
-            file.flush()
-            os.fsync(file.fileno())
-    digest = file_digest(folder / "tokens.bin") + file_digest(folder / "ends.bin")
+    digest = ""
+    for path in (folder / "tokens.bin", folder / "ends.bin"):
+        sync(path)
+        digest += file_digest(path)
     (folder / "counts.json").write_text(json.dumps(vars(counts) | {"digest": digest}))
 
 

@@ -80,14 +80,14 @@ class Encoder:
         self.core.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own])
         usual = tokenizer("a")["input_ids"]
         self.bos: list[int] = usual[: usual.index(self.ids("a")[0])]  # none, for many tokenizers
+        self.adds_space = self.core.encode("a").tokens[0][0] in "▁Ġ"
 
     def ids(self, text: str) -> list[int]:
         return self.core.encode(text).ids
 
     def fragment(self, text: str) -> list[int]:
         """The ids in mid-text, without the space that SentencePiece adds at a text's start."""
-        adds_space = self.core.encode("a").tokens[0][0] in "▁Ġ"
-        lead = "" if not adds_space else "0" if text[:1].isspace() else "\n"  # neither merges
+        lead = "" if not self.adds_space else "0" if text[:1].isspace() else "\n"  # neither merges
         return self.ids(lead + text)[len(self.ids(lead)) :]
 
     def with_bos(self, ids: list[int]) -> list[int]:

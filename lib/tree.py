@@ -9,6 +9,7 @@ Token q may see token k if k <= q < end[k], which is to say that k is its ancest
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -56,5 +57,5 @@ def pack(sequences: Sequence[np.ndarray], least: int = 1, multiple: int = 1) -> 
 def size(sequences: Sequence[np.ndarray], least: int = 1) -> int:
     """How many tokens pack() would lay out."""
     ordered = sorted(sequences, key=sort_key)
-    shared = sum(overlap(a, b, least) for a, b in zip(ordered, ordered[1:], strict=False))
+    shared = sum(overlap(a, b, least) for a, b in pairwise(ordered))
     return sum(map(len, ordered)) - shared
