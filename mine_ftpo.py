@@ -9,59 +9,61 @@ alternatives there are chosen. Without --output, it only measures the model.
 
 import json
 import os
-from argparse import Namespace as Args
 from collections import Counter
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+import torch
 from tqdm import tqdm
 
-from lib import examples, hits, load, mining, options, ranks, sample
+from lib import ranks
+from lib.antislop import hits, mining
+from lib.batching import gather_per_token
+from lib.config import Count, DataConfig, FilterConfig, Plan, flag
+from lib.data import load_prompts
 from lib.errors import UserError
-from lib.options import count, fraction, natural
-from lib.policy import Policy
+from lib.model import Policy, build_frozen
+from lib.run import launch, parse
+from lib.sampling import Sampler, filters
 
 
-def parse_args() -> Args:
-    parser = options.Parser(__doc__)
-    add = parser.group("mining")
-    add("--ban", Path, None, "a file of words and phrases, one a line")
-    add("--loops", bool, False, "find spans repeated 4 times or more, over 60 characters or more")
-    add("--output", Path, None, "a new JSON Lines file for the rows")
-    add = options.sampling_flags(parser)
-    add("--samples", count, 1, "replies to each prompt")
-    add("--top-k", natural, 0, "keep this many tokens; 0 is off")
-    add("--top-p", fraction, 1.0, "keep the likeliest tokens that add up to this")
-    add("--min-p", fraction, 0.0, "keep tokens with this share of the best one's probability")
-    options.input_flags(parser)
-    args = options.parse(parser)
-    if not (args.ban or args.loops):
-        parser.error("say what to look for, with --ban FILE or --loops")
-    if args.output and args.output.exists():
-        raise UserError(f"{args.output} exists already; pass another --output")
-    return args
+@dataclass(frozen=True)
+class Config(FilterConfig, DataConfig):
+    """mining"""
+
+    ban: Path | None = flag(None, "a file of words and phrases, one a line")
+    loops: bool = flag(False, "find spans repeated 4 times or more, over 60 characters or more")
+    output: Path | None = flag(None, "a new JSON Lines file for the rows")
+    samples: Count = flag(1, "replies to each prompt")
+
+    def __post_init__(self) -> None:
+        if not (self.ban or self.loops):
+            raise UserError("say what to look for, with --ban FILE or --loops")
+        if self.output and self.output.exists():
+            raise UserError(f"{self.output} exists already; pass another --output")
 
 
+@torch.no_grad()
 def main() -> None:
-    args = parse_args()
+    args = parse(Config, __doc__)
     ban = hits.Ban(args.ban) if args.ban else None
     finders = ([ban.hits] if ban else []) + ([hits.loops] if args.loops else [])
-    template, render, fit = examples.prompt_reader(args)
-    source = examples.read(args, args.data, template, render, fit)
-    prompts = [e.sequences[0].ids for e in source.examples for _ in range(args.samples)]
-    tokenizer = template.tokenizer
-    stops = tokenizer.convert_tokens_to_ids(sorted(template.stops))
-    policy = Policy(load.frozen(args.model, args), args)
+    examples, tokenizer, stops = load_prompts(args, args.max_new_tokens)
+    prompts = [e.sequences[0].ids for e in examples for _ in range(args.samples)]
+    model = build_frozen(args.model, args, Plan())
+    policy, sampler = Policy(model), Sampler(model, args, stops, filters(args))
 
     found: Counter[str] = Counter()
     bigrams: Counter[tuple[int, int]] = Counter()
-    tokens, written, size = 0, 0, args.sample_batch * ranks.size()
+    tokens, written, size = 0, 0, (args.sample_batch or 128) * ranks.size()
     output = args.output if args.output and ranks.rank() == 0 else Path(os.devnull)
     output.parent.mkdir(parents=True, exist_ok=True)
     with open(output, "w", encoding="utf-8", buffering=1) as file:
         for first in tqdm(range(0, len(prompts), size), disable=ranks.rank() > 0 or None):
             some, mistakes = prompts[first : first + size], []
-            replies = sample.replies(policy, some, stops, args, first=first)
+            replies = [np.array(reply.ids) for reply in sampler(some, first=first)]
             for prompt, reply in zip(some, replies, strict=True):
                 text = tokenizer.decode(reply.tolist(), skip_special_tokens=True)
                 for hit in (hit for find in finders for hit in find(text)):
@@ -71,7 +73,9 @@ def main() -> None:
                 bigrams.update(pairwise(reply.tolist()))
 
             if args.output and mistakes:
-                tops = policy.collect(mistakes, lambda b: policy(b, mining.likeliest).scores)
+                tops = gather_per_token(
+                    mistakes, model.layout, lambda b: policy(b, mining.likeliest).scores
+                )[:, None]
                 for mistake, top in zip(mistakes, tops, strict=True):
                     if (row := mining.to_row(mistake, top, tokenizer, ban))["chosen_ids"]:
                         file.write(json.dumps(row, ensure_ascii=False) + "\n")
@@ -87,4 +91,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    ranks.launch(main)
+    launch(main)

@@ -9,103 +9,150 @@ With logp the log-probability of a whole reply, and ref the same under a referen
 """
 
 import math
-from argparse import Namespace as Args
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
 
-from lib import agc, examples, load, losses, options, ranks
-from lib.options import amount, fraction, positive
-from lib.policy import Policy
-from lib.preview import preview
-from lib.run import Run, Shares
-from lib.tally import Tally
+from lib import agc, losses, ranks, schedules
+from lib.batching import Batch, micro_batches
+from lib.config import (
+    Amount,
+    Fraction,
+    Positive,
+    TeacherConfig,
+    TrainConfig,
+    flag,
+)
+from lib.data import (
+    Example,
+    read_pairs,
+)
+from lib.errors import UserError
+from lib.model import DDP_OPTIONS, Model, Policy, build_model, parameter_groups
+from lib.run import Metrics, Run, launch, parse, plan_memory, require_finite
 from lib.teacher import Teacher
-from lib.tokens import Example
 
 
-def parse_args() -> Args:
-    parser = options.Parser(__doc__)
-    add = parser.group("DPO")
-    add("--loss", ("sigmoid", "hinge", "ipo", "simpo"), "sigmoid", "the loss on a pair")
-    add("--beta", positive, None, "higher stays nearer the reference (default: 0.1; simpo: 2)")
-    add("--gamma", amount, 0.5, "simpo: the gap to aim for")
-    add("--label-smoothing", fraction, 0.0, "sigmoid: the chance that a pair is mislabelled")
-    add("--sft-weight", amount, 0.0, "also train on the chosen replies, with this weight")
-    options.teacher_flags(parser)
-    options.training_flags(parser, lr=(0.01, 5e-5))
-    args = options.parse(parser)
-    args.beta = args.beta or (2.0 if args.loss == "simpo" else 0.1)
-    if args.label_smoothing and args.loss != "sigmoid":
-        parser.error("--label-smoothing needs --loss sigmoid")
-    if args.loss == "simpo" and args.teacher != "fixed":
-        parser.error("--loss simpo has no reference, so it takes no --teacher")
-    return args
+@dataclass(frozen=True)
+class Config(TeacherConfig, TrainConfig):
+    """DPO"""
+
+    loss: Literal["sigmoid", "hinge", "ipo", "simpo"] = flag("sigmoid", "the loss on a pair")
+    beta: Positive = flag(None, "higher stays nearer the reference (default: 0.1; simpo: 2)")
+    gamma: Amount = flag(0.5, "simpo: the gap to aim for")
+    label_smoothing: Fraction = flag(0.0, "sigmoid: the chance that a pair is mislabelled")
+    sft_weight: Amount = flag(0.0, "also train on the chosen replies, with this weight")
+
+    def __post_init__(self) -> None:
+        self.check_reference(needed=self.loss != "simpo")
+        if self.label_smoothing and self.loss != "sigmoid":
+            raise UserError("--label-smoothing needs --loss sigmoid")
 
 
-def pair_loss(args: Args, logp: Tensor, ref_logp: Tensor, lengths: Tensor) -> Tensor:  # (B,)
-    if args.loss == "hinge":
-        return losses.hinge(logp, ref_logp, args.beta)
-    if args.loss == "ipo":
-        return losses.ipo(logp, ref_logp, lengths, args.beta)
-    if args.loss == "simpo":
-        return losses.simpo(logp, lengths, args.beta, args.gamma)
-    return losses.dpo(logp, ref_logp, args.beta, args.label_smoothing)
+def dpo_loss(
+    config: Config,
+    policy: Policy,
+    teacher: Teacher | None,
+    batch: Batch,
+    pairs: list[Example],
+    metrics: Metrics,
+) -> Tensor:
+    """The micro-batch's summed loss, divided by the size of `pairs`, the whole global batch."""
+    lengths = batch.lengths.view(-1, 2)  # (B, 2): chosen, rejected
+    ref_logp = torch.zeros_like(lengths)
+    if teacher:
+        with torch.no_grad():
+            ref_logp = batch.sum_per_sequence(teacher.model.logp(batch)).view(-1, 2)
+    logp = batch.sum_per_sequence(policy.logp(batch)).view(-1, 2)
+
+    if config.loss == "sigmoid":
+        pair_losses = losses.dpo(logp, ref_logp, config.beta, config.label_smoothing)
+    elif config.loss == "hinge":
+        pair_losses = losses.hinge(logp, ref_logp, config.beta)
+    elif config.loss == "ipo":
+        pair_losses = losses.ipo(logp, ref_logp, lengths, config.beta)
+    else:
+        pair_losses = losses.simpo(logp, lengths, config.beta, config.gamma)
+    chosen_tokens = sum(pair.sequences[0].count for pair in pairs)
+    sft_loss = -logp[:, 0].sum() / chosen_tokens
+
+    chosen, rejected = (config.beta * (logp - ref_logp if teacher else logp / lengths)).unbind(-1)
+    metrics.mean(reward_chosen=chosen, reward_rejected=rejected)
+    metrics.mean(reward_margin=chosen - rejected, reward_accuracy=chosen > rejected)
+    metrics.mean(logp_chosen=logp[:, 0], logp_rejected=logp[:, 1])
+    return pair_losses.sum() / len(pairs) + config.sft_weight * sft_loss
+
+
+@torch.no_grad()
+def validate(
+    config: Config, model: Model, teacher: Teacher | None, pairs: list[Example]
+) -> dict[str, float]:
+    metrics = Metrics()
+    for batch in micro_batches(pairs, model.layout):
+        metrics.sum(loss=dpo_loss(config, Policy(model), teacher, batch, pairs, metrics))
+    return metrics.reduce()
 
 
 def main() -> None:
-    args = parse_args()
-    data = examples.pairs(args)
-    if args.dry_run:
-        return preview(data)
-    policy = Policy(load.model(args), args, data)
-    teacher = Teacher(policy, args) if args.loss != "simpo" else None
+    config = parse(Config, __doc__)
+    config = replace(config, beta=config.beta or (2.0 if config.loss == "simpo" else 0.1))
+    data = read_pairs(config)
+    if config.dry_run:
+        return data.preview()
+    config = config.with_default_lr(schedules.preference_lr(config.width, data.steps, config.lora))
+    schedule = config.lr_schedule(data.steps)
 
-    def objective(pairs: list[Example]) -> Shares:
-        """Each micro-batch's share of the mean loss over `pairs`, which all ranks divide up."""
-        chosen_tokens = sum(pair.sequences[0].count for pair in pairs)
-        for batch in policy.micro_batches(pairs):
-            lengths = batch.lengths.view(-1, 2)  # (B, 2): chosen, rejected
-            ref_logp = torch.zeros_like(lengths)
+    needs_teacher = config.loss != "simpo"
+    plan = plan_memory(config, data, teacher=config.teacher if needs_teacher else None)
+    model = build_model(config, plan, data.stops)
+    teacher = Teacher(model, config) if needs_teacher else None
+    ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
+    policy = Policy(ddp or model)
+    optimizer = torch.optim.AdamW(
+        parameter_groups(model, config.weight_decay), config.lr, fused=True
+    )
+    scheduler = LambdaLR(optimizer, schedule)
+
+    with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:
+        start = run.resume()
+        if run.validation_due():
+            run.add_validation(validate(config, model, teacher, data.held_out))
+
+        for step in range(start, data.steps):
+            pairs, metrics = data.batch(step), Metrics()  # the same batch on every rank
+            for batch in micro_batches(pairs, model.layout):  # this rank's part
+                # Gradient accumulation: DDP all-reduces only in the step's last backward().
+                with ddp.no_sync() if ddp and not batch.is_last else nullcontext():
+                    loss = dpo_loss(config, policy, teacher, batch, pairs, metrics)
+                    (loss * ranks.size()).backward()  # DDP averages the ranks; we want their sum
+                metrics.sum(loss=loss, tokens=batch.tokens)
+
+            grad_norm = clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
+            if config.agc:
+                agc.clip_(model.parameters(), config.agc)
+            metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
+            results = metrics.reduce()
+            require_finite(results)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            scheduler.step()
             if teacher:
-                with torch.no_grad():
-                    ref_logp = batch.sum_per_sequence(teacher.model.logp(batch)).view(-1, 2)
-            logp = batch.sum_per_sequence(policy.logp(batch)).view(-1, 2)
+                teacher.update(step)
 
-            loss = pair_loss(args, logp, ref_logp, lengths).sum() / len(pairs)
-            loss = loss - args.sft_weight * logp[:, 0].sum() / chosen_tokens
-
-            rewards = args.beta * (logp - ref_logp if teacher else logp / lengths)
-            yield loss, {
-                "reward_chosen": rewards[:, 0],
-                "reward_rejected": rewards[:, 1],
-                "reward_margin": rewards[:, 0] - rewards[:, 1],
-                "reward_accuracy": rewards[:, 0] > rewards[:, 1],
-                "logp_chosen": logp[:, 0],
-                "logp_rejected": logp[:, 1],
-            }  # fmt: skip
-
-    weights = policy.parameters()
-    optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
-    run = Run(args, data, policy, optimizer, objective, teacher)
-
-    for step in run.steps():
-        tally = Tally()
-        for loss, metrics in objective(data.batch(step)):
-            (loss * ranks.size()).backward()  # ranks average their gradients; shares must add up
-            tally.add(loss, metrics)
-        grad_norm = clip_grad_norm_(weights, args.max_grad_norm or math.inf)
-        if args.agc:
-            agc.clip_(weights, args.agc)
-        measured = tally.checked(step, grad_norm)  # ends the run on a NaN, before it does harm
-        optimizer.step()
-        optimizer.zero_grad()
-        if teacher:
-            teacher.update(step)
-        run.end_step(measured)  # validate, log, checkpoint, maybe stop
-    run.finish()
+            run.count_step(results)
+            if run.validation_due():
+                run.add_validation(validate(config, model, teacher, data.held_out))
+            run.log_and_checkpoint()
+            if run.should_stop:
+                break
+        run.save_model()
 
 
 if __name__ == "__main__":
-    ranks.launch(main)
+    launch(main)

@@ -11,91 +11,153 @@ A row is a context, a rejected next token r, and some chosen ones c. With y the 
 """
 
 import math
-from argparse import Namespace as Args
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
 
-from lib import agc, ftpo_rows, load, losses, options, ranks
-from lib.batches import join
-from lib.options import amount, positive
-from lib.policy import Policy
-from lib.preview import preview
-from lib.run import Run, Shares
-from lib.tally import Tally
+from lib import agc, load, losses, ranks
+from lib.batching import Batch, concat, micro_batches
+from lib.config import (
+    Amount,
+    Positive,
+    TeacherConfig,
+    TrainConfig,
+    flag,
+)
+from lib.data import (
+    Example,
+    read_ftpo_rows,
+)
+from lib.model import DDP_OPTIONS, Model, Policy, build_model, parameter_groups
+from lib.run import Metrics, Run, launch, parse, plan_memory, require_finite
 from lib.teacher import Teacher
-from lib.tokens import Example
 
 
-def parse_args() -> Args:
-    parser = options.Parser(__doc__)
-    add = parser.group("FTPO (with --lora, the head is adapted too)")
-    add("--clip-epsilon-logits", positive, 2.0, "m: the lead at which a chosen token is let go")
-    add("--lambda-mse", amount, 0.4, "the tether on all other tokens' logits")
-    add("--lambda-mse-target", amount, 0.05, "the tether on the chosen and rejected logits")
-    add("--tau-mse-target", amount, 1.0, "tau: how far those move before it pulls")
-    add("--balance", amount, 0.0, "thin out common rejected tokens; 1 cuts them to the median")
-    options.teacher_flags(parser)
-    options.training_flags(
-        parser, lr="with --lora 0.01 / steps, at most 0.0001; else 100 / width of it"
+@dataclass(frozen=True)
+class Config(TeacherConfig, TrainConfig):
+    """FTPO (with --lora, a head that is not tied to the embeddings is adapted too)"""
+
+    clip_epsilon_logits: Positive = flag(2.0, "m: the lead at which a chosen token is let go")
+    lambda_mse: Amount = flag(0.4, "the tether on all other tokens' logits")
+    lambda_mse_target: Amount = flag(0.05, "the tether on the chosen and rejected logits")
+    tau_mse_target: Amount = flag(1.0, "tau: how far those move before it pulls")
+    balance: Amount = flag(0.0, "thin out common rejected tokens; 1 cuts them to the median")
+
+    def __post_init__(self) -> None:
+        self.check_reference(needed=bool(self.lambda_mse or self.lambda_mse_target))
+
+
+def ftpo_loss(
+    config: Config,
+    policy: Policy,
+    teacher: Teacher | None,
+    batch: Batch,
+    rows: list[Example],
+    metrics: Metrics,
+) -> Tensor:
+    """The micro-batch's summed loss, divided by counts from `rows`, the whole global batch."""
+    chosen = [row.extra.ids for row in batch.examples]
+    with torch.no_grad():
+        ref_logits = teacher.model.logits(batch) if teacher else None
+    logits = policy.logits(batch)  # (B, V), at the end of each context only
+    loss, terms = losses.ftpo(
+        logits,
+        logits.detach() if ref_logits is None else ref_logits,
+        rejected=batch.targets,
+        chosen=concat(chosen),
+        row=concat([[i] * len(ids) for i, ids in enumerate(chosen)]),
+        m=config.clip_epsilon_logits,
+        lambda_mse=config.lambda_mse,
+        lambda_mse_target=config.lambda_mse_target,
+        tau=config.tau_mse_target,
+        totals=(len(rows), sum(len(row.extra.ids) for row in rows)),
     )
-    args = options.parse(parser)
-    if not (args.lambda_mse or args.lambda_mse_target) and args.teacher != "fixed":
-        parser.error("with both tethers at 0 there is no reference, so there is no --teacher")
-    return args
+    metrics.sum(**{name: terms[name] for name in ("pref_loss", "mse_elem", "mse_tgt_tokenwise")})
+    metrics.mean(chosen_win=terms["chosen_win"], margin_win=terms["margin_win"])
+    metrics.mean(mean_delta=terms["mean_delta"], active_weight=terms["active_weight"])
+    metrics.median(median_delta=terms["median_delta"])
+    return loss
+
+
+@torch.no_grad()
+def validate(
+    config: Config, model: Model, teacher: Teacher | None, rows: list[Example]
+) -> dict[str, float]:
+    metrics = Metrics()
+    for batch in micro_batches(rows, model.layout):
+        metrics.sum(loss=ftpo_loss(config, Policy(model), teacher, batch, rows, metrics))
+    return metrics.reduce()
+
+
+def with_defaults(config: Config, steps: int) -> Config:
+    lr = min(1e-4, 0.01 / steps)  # a short run needs a high rate, which would wreck a long one
+    if not config.lora:
+        return config.with_default_lr(lr * min(1, 100 / config.width))
+    # Adapting a tied head would untie it, and some servers cannot load the result.
+    model = load.meta_model(config.model, trust_remote_code=config.trust_remote_code)
+    lm_head = model.get_output_embeddings()
+    if not config.lora_targets and lm_head.weight is not model.get_input_embeddings().weight:
+        config = replace(config, lora_targets=["all-linear", load.name_of(model, lm_head)])
+    return config.with_default_lr(lr)
 
 
 def main() -> None:
-    args = parse_args()
-    data = ftpo_rows.build(args)
-    if args.dry_run:
-        return preview(data)
-    if args.lr is None:  # a short run needs a high rate to do anything; it would wreck a long one
-        args.lr = min(1e-4, 0.01 / data.steps) * (1 if args.lora else min(1, 100 / args.width))
-    policy = Policy(load.model(args, adapt_head=True), args, data)
-    teacher = Teacher(policy, args) if args.lambda_mse or args.lambda_mse_target else None
+    config = parse(Config, __doc__)
+    data = read_ftpo_rows(config, config.balance)
+    if config.dry_run:
+        return data.preview()
+    config = with_defaults(config, data.steps)
+    schedule = config.lr_schedule(data.steps)
 
-    def objective(rows: list[Example]) -> Shares:
-        """Each micro-batch's share of the mean loss over `rows`, which all ranks divide up."""
-        totals = len(rows), sum(len(row.extra) for row in rows)
-        for batch in policy.micro_batches(rows):
-            chosen = [row.extra for row in batch.examples]  # a list of token ids for each row
-            with torch.no_grad():
-                ref_logits = teacher.model.logits(batch) if teacher else None
-            logits = policy.logits(batch)  # (B, V), at the end of each context only
-            yield losses.ftpo(
-                logits,
-                logits.detach() if ref_logits is None else ref_logits,
-                rejected=batch.targets,
-                chosen=join(chosen),
-                row=join([[i] * len(ids) for i, ids in enumerate(chosen)]),
-                m=args.clip_epsilon_logits,
-                lambda_mse=args.lambda_mse,
-                lambda_mse_target=args.lambda_mse_target,
-                tau=args.tau_mse_target,
-                totals=totals,
-            )
+    mode = config.teacher if config.lambda_mse or config.lambda_mse_target else None
+    model = build_model(config, plan_memory(config, data, teacher=mode, logits="whole"))
+    teacher = Teacher(model, config) if mode else None
+    ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
+    policy = Policy(ddp or model)
+    optimizer = torch.optim.AdamW(
+        parameter_groups(model, config.weight_decay), config.lr, fused=True
+    )
+    scheduler = LambdaLR(optimizer, schedule)
 
-    weights = policy.parameters()
-    optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
-    run = Run(args, data, policy, optimizer, objective, teacher)
+    with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:
+        start = run.resume()
+        if run.validation_due():
+            run.add_validation(validate(config, model, teacher, data.held_out))
 
-    for step in run.steps():
-        tally = Tally()
-        for loss, metrics in objective(data.batch(step)):
-            (loss * ranks.size()).backward()  # ranks average their gradients; shares must add up
-            tally.add(loss, metrics)
-        grad_norm = clip_grad_norm_(weights, args.max_grad_norm or math.inf)
-        if args.agc:
-            agc.clip_(weights, args.agc)
-        measured = tally.checked(step, grad_norm)  # ends the run on a NaN, before it does harm
-        optimizer.step()
-        optimizer.zero_grad()
-        if teacher:
-            teacher.update(step)
-        run.end_step(measured)  # validate, log, checkpoint, maybe stop
-    run.finish()
+        for step in range(start, data.steps):
+            rows, metrics = data.batch(step), Metrics()  # the same batch on every rank
+            for batch in micro_batches(rows, model.layout):  # this rank's part
+                # Gradient accumulation: DDP all-reduces only in the step's last backward().
+                with ddp.no_sync() if ddp and not batch.is_last else nullcontext():
+                    loss = ftpo_loss(config, policy, teacher, batch, rows, metrics)
+                    (loss * ranks.size()).backward()  # DDP averages the ranks; we want their sum
+                metrics.sum(loss=loss, tokens=batch.tokens)
+
+            grad_norm = clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
+            if config.agc:
+                agc.clip_(model.parameters(), config.agc)
+            metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
+            results = metrics.reduce()
+            require_finite(results)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            scheduler.step()
+            if teacher:
+                teacher.update(step)
+
+            run.count_step(results)
+            if run.validation_due():
+                run.add_validation(validate(config, model, teacher, data.held_out))
+            run.log_and_checkpoint()
+            if run.should_stop:
+                break
+        run.save_model()
 
 
 if __name__ == "__main__":
-    ranks.launch(main)
+    launch(main)

@@ -11,135 +11,251 @@ Each step samples replies, works out each token's advantage A, and makes several
 """
 
 import math
-from argparse import Namespace as Args
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
 
-from lib import agc, examples, load, losses, options, ranks, reward, sample
-from lib.batches import Batch, join
-from lib.options import amount, count, fraction
-from lib.policy import Policy
-from lib.preview import preview
-from lib.run import Run, Shares
-from lib.tally import Tally
+from lib import agc, head, losses, ranks, schedules
+from lib.batching import Batch, concat, gather_per_token, micro_batches
+from lib.config import (
+    Amount,
+    Count,
+    Fraction,
+    SamplingConfig,
+    TeacherConfig,
+    TrainConfig,
+    flag,
+    flags,
+)
+from lib.data import (
+    Data,
+    Example,
+    continued,
+    count_scored,
+    read_prompts,
+)
+from lib.errors import UserError
+from lib.model import DDP_OPTIONS, Policy, build_model, parameter_groups
+from lib.run import Metrics, Reward, Run, launch, parse, plan_memory, require_finite
+from lib.sampling import Reply, Sampler
 from lib.teacher import Teacher
-from lib.tokens import Example, continued, count_scored
 
 
-def parse_args() -> Args:
-    parser = options.Parser(__doc__)
-    add = parser.group("PPO (a row is a prompt)")
-    add("--reward", str, None, "f(prompt, completion, row)", required=True, metavar="FILE.py:f")
-    add("--advantage", ("group", "gae"), "group", "within a prompt (GRPO), or from a value head")
-    add("--group-size", count, 8, "samples of each prompt")
-    add("--passes", count, 2, "updates on each step's samples")
-    add("--clip", amount, 0.2, "how far a token's probability may move in them")
-    add("--kl-weight", amount, 0.02, "each token's penalty for leaving the teacher")
-    add("--entropy-weight", amount, 0.0, "a bonus for staying varied")
-    add("--value-weight", amount, 0.1, "gae: the weight of the value head's loss")
-    add("--gae-lambda", fraction, 0.95, "gae: 1 trusts the reward, 0 the value head")
-    options.teacher_flags(parser)
-    options.sampling_flags(parser)
-    options.training_flags(parser, lr=(0.01, 5e-5), batch_size=8)
-    args = options.parse(parser)
-    if not args.temperature or (args.advantage == "group" and args.group_size < 2):
-        parser.error("PPO compares samples: it needs --temperature above 0, --group-size above 1")
-    return args
+@dataclass(frozen=True)
+class Config(SamplingConfig, TeacherConfig, TrainConfig):
+    """PPO (a row is a prompt)"""
+
+    reward: list[str] = flags("f(prompt, completion, row), to be raised", metavar="FILE.py:f")
+    advantage: Literal["group", "gae"] = flag("group", "within a prompt (GRPO), or by a value head")
+    batch_size: Count = flag(8, "prompts in a step, over all ranks")
+    group_size: Count = flag(8, "samples of each prompt")
+    passes: Count = flag(2, "updates on each step's samples")
+    clip: Amount = flag(0.2, "how far a token's probability may move in them")
+    kl_weight: Amount = flag(0.02, "each token's penalty for leaving the teacher; 0 needs none")
+    entropy_weight: Amount = flag(0.0, "a bonus for staying varied")
+    value_weight: Amount = flag(0.1, "gae: the weight of the value head's loss")
+    gae_lambda: Fraction = flag(0.95, "gae: 1 trusts the reward, 0 the value head")
+
+    def __post_init__(self) -> None:
+        self.check_reference(needed=self.kl_weight > 0)
+        if len(self.reward) != 1:
+            raise UserError("give one --reward; to combine several, return a dict of named parts")
+        if not self.temperature or (self.advantage == "group" and self.group_size < 2):
+            raise UserError(
+                "PPO compares samples: it needs --temperature above 0, --group-size above 1"
+            )
 
 
-def with_advantages(args: Args, old: list[Tensor], earned: list[float]) -> tuple[Tensor, ...]:
-    """Each sample's (tokens, 3) table of logp, KL and value -> logp, KL, advantage and return."""
-    logp, kl, values = torch.cat(old).unbind(-1)  # (all tokens,) each
-    lengths, final = [len(table) for table in old], torch.tensor(earned)
-    by_group = args.advantage == "group"
-    if by_group:  # before the KL penalty, which a group of equal rewards would blow up
-        final = losses.standardise(final.view(-1, args.group_size)).flatten()
-    rewards = -args.kl_weight * kl
-    rewards[torch.tensor(lengths).cumsum(0) - 1] += final  # on each reply's last token
+@dataclass
+class Rollout:
+    """An example's extra. Each field has a value for each token of the reply."""
 
+    old_logp: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+def score(temperature: float, with_entropy: bool, logits: Tensor, targets: Tensor) -> Tensor:
+    """(n, 2): each token's log-probability and entropy, in the distribution that was sampled."""
+    logits = logits if temperature == 1 else logits.float() / temperature
+    logp = head.token_logp(logits, targets)
+    return torch.stack([logp, losses.entropy(logits) if with_entropy else logp * 0], -1)
+
+
+@torch.no_grad()
+def rollouts(
+    config: Config,
+    teacher: Teacher | None,
+    replies: list[Reply],
+    rewards: list[dict[str, float]],
+    metrics: Metrics,
+) -> list[Example]:
+    """The replies as examples, each with its tokens' advantages."""
+    examples = [Example([continued(reply.prompt, reply.ids)]) for reply in replies]
+    lengths = [len(reply.ids) for reply in replies]
+    logp, entropy, values = torch.tensor([row for reply in replies for row in reply.stats]).T
+    kl = torch.zeros_like(logp)
+    if teacher:
+        measure = partial(score, config.temperature, False)
+        kl = logp - gather_per_token(
+            examples, teacher.layout, lambda batch: teacher.model(batch, measure).scores[:, 0]
+        )
+
+    groups = torch.tensor([parts["reward"] for parts in rewards]).view(-1, config.group_size)
+    by_group = config.advantage == "group"
+    # Groups are standardised before the KL penalty, which a group of equal rewards would blow up.
+    final = losses.standardise(groups) if by_group else groups
+    token_rewards = -config.kl_weight * kl
+    token_rewards[torch.tensor(lengths).cumsum(0) - 1] += final.flatten()  # on each last token
     # By group, the values are 0 and lambda is 1, so this is just the reward still to come.
-    episodes = zip(rewards.split(lengths), values.split(lengths), strict=True)
-    raw = torch.cat([losses.gae(r, v, lam=1 if by_group else args.gae_lambda) for r, v in episodes])
-    advantages, returns = (raw, values) if by_group else (losses.standardise(raw), raw + values)
-    return torch.stack([logp, kl, advantages, returns], -1).split(lengths)
+    lam = 1.0 if by_group else config.gae_lambda
+    episodes = zip(token_rewards.split(lengths), values.split(lengths), strict=True)
+    advantages = torch.cat([losses.gae(r, v, lam=lam) for r, v in episodes])
+    returns = values if by_group else advantages + values
+    advantages = advantages if by_group else losses.standardise(advantages)
+    columns = [column.split(lengths) for column in (logp, advantages, returns)]
+    for example, *fields in zip(examples, *columns, strict=True):
+        example.extra = Rollout(*fields)
+
+    if ranks.rank() == 0:  # every rank has all of these
+        for parts in rewards:
+            metrics.mean(**parts)
+        compared = groups if config.group_size > 1 else groups.T
+        metrics.mean(kl=kl, entropy=entropy, length=lengths)
+        metrics.mean(tied_fraction=compared.amax(-1) == compared.amin(-1))
+        metrics.mean(truncated_fraction=[reply.truncated for reply in replies])
+    return examples
+
+
+def ppo_loss(config: Config, policy: Policy, batch: Batch, tokens: int, metrics: Metrics) -> Tensor:
+    """The micro-batch's summed loss, divided by the global batch's count of reply tokens."""
+    old_logp = concat([example.extra.old_logp for example in batch.examples], np.float32)
+    advantages = concat([example.extra.advantages for example in batch.examples], np.float32)
+    returns = concat([example.extra.returns for example in batch.examples], np.float32)
+    measure = partial(score, config.temperature, config.entropy_weight > 0)
+    output = policy(
+        batch, measure, keep_logits=config.temperature == 1 and not config.entropy_weight
+    )
+    logp, entropy = output.scores.unbind(-1)  # (N,), (N,)
+
+    value_loss = losses.value_error(output.values, returns)
+    loss = losses.ppo(logp, old_logp, advantages, config.clip)
+    loss = loss + config.value_weight * value_loss - config.entropy_weight * entropy
+    is_clipped = ((logp - old_logp).exp() - 1).abs() > config.clip
+    metrics.mean(value_loss=value_loss, clip_fraction=is_clipped)
+    return loss.sum() / tokens
+
+
+def sample(
+    config: Config,
+    data: Data,
+    sampler: Sampler,
+    reward: Reward,
+    prompts: list[Example],
+    step: int = -1,
+) -> tuple[list[Example], list[Reply], list[dict[str, float]]]:
+    """A group for each prompt: the prompt repeated, its replies, and their rewards."""
+    prompts = [prompt for prompt in prompts for _ in range(config.group_size)]
+    replies = sampler([prompt.sequences[0].ids for prompt in prompts], step)
+    texts = [
+        (p, r.text(data.tokenizer), r.truncated) for p, r in zip(prompts, replies, strict=True)
+    ]
+    return prompts, replies, reward(texts)
+
+
+@torch.no_grad()
+def validate(
+    config: Config, data: Data, sampler: Sampler, reward: Reward, teacher: Teacher | None
+) -> dict[str, float]:
+    metrics, model = Metrics(), sampler.model
+    _, replies, rewards = sample(config, data, sampler, reward, data.held_out)
+    examples = rollouts(config, teacher, replies, rewards, metrics)
+    tokens = count_scored(examples)
+    for batch in micro_batches(examples, model.layout):
+        metrics.sum(loss=ppo_loss(config, Policy(model), batch, tokens, metrics))
+    return metrics.reduce()
 
 
 def main() -> None:
-    args = parse_args()
-    function = reward.load(args.reward)
-    data = examples.prompts(args)
-    if args.dry_run:
-        return preview(data)
-    policy = Policy(load.model(args), args, data, value_head=args.advantage == "gae")
-    teacher = Teacher(policy, args)
+    config = parse(Config, __doc__)
+    reward = Reward(config.reward[0])
+    data = read_prompts(config, config.max_new_tokens)
+    if config.dry_run:
+        data.preview()
+        return ranks.say(
+            f"the reply '42' to example 1 earns {reward([(data.train[0], '42', False)])[0]}"
+        )
+    config = config.with_default_lr(schedules.preference_lr(config.width, data.steps, config.lora))
+    schedule = config.lr_schedule(data.steps)
 
-    def score(logits: Tensor, targets: Tensor) -> Tensor:  # (n, V), (n,) -> (n, 2)
-        logits = logits.float() / args.temperature
-        entropy = losses.entropy(logits if args.entropy_weight else logits.detach())
-        return torch.stack([losses.token_logp(logits, targets), entropy], -1)
+    plan = plan_memory(config, data, teacher=config.teacher if config.kl_weight else None)
+    model = build_model(config, plan, data.stops, value_head=config.advantage == "gae")
+    teacher = Teacher(model, config) if config.kl_weight else None
+    sampler = Sampler(model, config, data.stops)
+    ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
+    policy = Policy(ddp or model)
+    optimizer = torch.optim.AdamW(
+        parameter_groups(model, config.weight_decay), config.lr, fused=True
+    )
+    scheduler = LambdaLR(optimizer, schedule)
 
-    def as_sampled(batch: Batch) -> Tensor:  # (N, 3): logp, the estimate of the KL, value
-        ours, theirs = policy(batch, score), teacher.model(batch, score)
-        logp = ours.scores[:, 0]
-        return torch.stack([logp, logp - theirs.scores[:, 0], ours.values], -1)
+    with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:
+        start, tied = run.resume(), []
+        if run.validation_due():
+            run.add_validation(validate(config, data, sampler, reward, teacher))
 
-    def rollouts(prompts: list[Example], step: int = -1) -> list[Example]:
-        """Samples, on every rank. Each one's extra is its reward and a (tokens, 4) table."""
-        prompts = [prompt for prompt in prompts for _ in range(args.group_size)]
-        asked = [prompt.sequences[0].ids for prompt in prompts]
-        replies = sample.replies(policy, asked, data.stops, args, step)
-        texts = [data.tokenizer.decode(r.tolist(), skip_special_tokens=True) for r in replies]
-        earned = reward.score(function, [(p.extra, t) for p, t in zip(prompts, texts, strict=True)])
+        for step in range(start, data.steps):
+            prompts, replies, rewards = sample(
+                config, data, sampler, reward, data.batch(step), step
+            )
+            run.log_samples(prompts, replies, rewards)
+            metrics, passes = Metrics(), []
+            examples = rollouts(config, teacher, replies, rewards, metrics)
+            tokens = count_scored(examples)
+            if config.advantage == "group" and not config.entropy_weight:  # skip zero gradients
+                examples = [example for example in examples if example.extra.advantages.any()]
 
-        samples = [Example([continued(*both)]) for both in zip(asked, replies, strict=True)]
-        tables = with_advantages(args, policy.collect(samples, as_sampled), earned)
-        for example, final, table in zip(samples, earned, tables, strict=True):
-            example.extra = final, table
-        return samples
+            for _ in range(config.passes):
+                for batch in micro_batches(examples, model.layout):  # this rank's part
+                    # Gradient accumulation: DDP all-reduces only in the pass's last backward().
+                    with ddp.no_sync() if ddp and not batch.is_last else nullcontext():
+                        loss = ppo_loss(config, policy, batch, tokens, metrics)
+                        (loss * ranks.size()).backward()  # DDP averages; we want the sum
+                    metrics.sum(loss=loss, tokens=batch.tokens * config.passes)
 
-    def objective(samples: list[Example]) -> Shares:
-        """Each micro-batch's share of the mean loss over `samples`, which all ranks divide up."""
-        tokens = count_scored(samples)
-        for batch in policy.micro_batches(samples):
-            table = join([e.extra[1].flatten() for e in batch.examples], float).view(-1, 4)
-            old_logp, kl, advantages, returns = table.unbind(-1)  # (N,) each
-            output = policy(batch, score)
-            logp, entropy = output.scores.unbind(-1)
-            value_loss = losses.value_error(output.values, returns)
-            loss = losses.ppo(logp, old_logp, advantages, args.clip)
-            loss = loss + args.value_weight * value_loss - args.entropy_weight * entropy
-            yield loss.sum() / tokens, {
-                "reward": join([[e.extra[0] for e in batch.examples]], float),
-                "kl": kl,
-                "entropy": entropy,
-                "clip_fraction": ((logp - old_logp).exp() - 1).abs() > args.clip,
-                "value_loss": value_loss,
-                "length": batch.lengths,
-            }  # fmt: skip
+                grad_norm = clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
+                if config.agc:
+                    agc.clip_(model.parameters(), config.agc)
+                metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
+                passes.append(metrics.reduce())
+                require_finite(passes[-1])
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+                metrics = Metrics()
+            scheduler.step()
+            if teacher:
+                teacher.update(step)
 
-    weights = policy.parameters()
-    optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
-    run = Run(args, data, policy, optimizer, lambda prompts: objective(rollouts(prompts)), teacher)
-
-    for step in run.steps():
-        samples, passes = rollouts(data.batch(step), step), []
-        for _ in range(args.passes):
-            tally = Tally()
-            for loss, metrics in objective(samples):
-                (loss * ranks.size()).backward()  # ranks average gradients; shares must add up
-                tally.add(loss, metrics)
-            grad_norm = clip_grad_norm_(weights, args.max_grad_norm or math.inf)
-            if args.agc:
-                agc.clip_(weights, args.agc)
-            passes.append(tally.checked(step, grad_norm))  # ends the run on a NaN
-            optimizer.step()
-            optimizer.zero_grad()
-        teacher.update(step)
-        run.end_step(passes[0] | {"clip_fraction": passes[-1]["clip_fraction"]})  # 0 in the first
-    run.finish()
+            # The first pass is logged, but only in a later one is anything clipped.
+            run.count_step(passes[0] | {"clip_fraction": passes[-1].get("clip_fraction", 0.0)})
+            tied.append(passes[0]["tied_fraction"])
+            if run.validation_due():
+                run.add_validation(validate(config, data, sampler, reward, teacher))
+            run.log_and_checkpoint()
+            if run.should_stop:
+                break
+        if tied and min(tied) == 1:
+            ranks.say("every group's rewards were equal, so there was no signal: see samples.jsonl")
+        run.save_model()
 
 
 if __name__ == "__main__":
-    ranks.launch(main)
+    launch(main)

@@ -8,71 +8,109 @@ Over every token that the model would have to write, the end-of-turn token inclu
 """
 
 import math
-from argparse import Namespace as Args
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
 
-from lib import agc, examples, load, losses, options, ranks
-from lib.policy import Policy
-from lib.preview import preview
-from lib.run import Run, Shares
-from lib.tally import Tally
-from lib.tokens import Example, count_scored
+from lib import agc, head, ranks
+from lib.batching import Batch, micro_batches, separate
+from lib.config import (
+    TrainConfig,
+    flag,
+)
+from lib.data import (
+    Example,
+    count_scored,
+    read_chats,
+)
+from lib.model import DDP_OPTIONS, Model, Policy, build_model, parameter_groups
+from lib.run import Metrics, Run, launch, parse, plan_memory, require_finite
 
 
-def parse_args() -> Args:
-    parser = options.Parser(__doc__)
-    add = parser.group("SFT")
-    add(
-        "--train-on",
-        ("assistant", "last", "all"),
-        "assistant",
-        "every reply, the last, or all text",
+@dataclass(frozen=True)
+class Config(TrainConfig):
+    """SFT"""
+
+    train_on: Literal["assistant", "last", "all"] = flag(
+        "assistant", "every reply, the last, or all text"
     )
-    options.training_flags(parser, lr=(0.05, 2e-4))
-    return options.parse(parser)
 
 
 def score(logits: Tensor, targets: Tensor) -> Tensor:  # (n, V), (n,) -> (n, 2)
-    return torch.stack([losses.token_logp(logits, targets), logits.max(-1).indices == targets], -1)
+    return torch.stack([head.token_logp(logits, targets), logits.argmax(-1) == targets], -1)
+
+
+def sft_loss(policy: Policy, batch: Batch, tokens: int, metrics: Metrics) -> Tensor:
+    """The micro-batch's summed loss, divided by the global batch's count of scored tokens."""
+    output = policy(batch, score, keep_logits=True)
+    logp, is_correct = output.scores.unbind(-1)  # (N,), (N,)
+    metrics.mean(token_accuracy=is_correct)
+    return (output.router_loss - logp).sum() / tokens
+
+
+@torch.no_grad()
+def validate(model: Model, chats: list[Example]) -> dict[str, float]:
+    metrics, tokens = Metrics(), count_scored(chats)
+    for batch in micro_batches(separate(chats), model.layout):
+        metrics.sum(loss=sft_loss(Policy(model), batch, tokens, metrics))
+    return metrics.reduce()
 
 
 def main() -> None:
-    args = parse_args()
-    data = examples.chats(args)
-    if args.dry_run:
-        return preview(data)
-    policy = Policy(load.model(args), args, data, balance_experts=True)
+    config = parse(Config, __doc__)
+    data = read_chats(config, config.train_on)
+    if config.dry_run:
+        return data.preview()
+    config = config.with_default_lr(2e-4 if config.lora else 0.05 / config.width)
+    schedule = config.lr_schedule(data.steps)
 
-    def objective(chats: list[Example]) -> Shares:
-        """Each micro-batch's share of the mean loss over `chats`, which all ranks divide up."""
-        tokens = count_scored(chats)
-        for batch in policy.micro_batches(chats, apart=True):
-            output = policy(batch, score)
-            logp, correct = output.scores.unbind(-1)  # (N,), (N,)
-            loss = (output.router_loss - logp).sum() / tokens
-            yield loss, {"token_accuracy": correct}
+    model = build_model(config, plan_memory(config, data), data.stops)
+    ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
+    policy = Policy(ddp or model, balance_experts=True)
+    optimizer = torch.optim.AdamW(
+        parameter_groups(model, config.weight_decay), config.lr, fused=True
+    )
+    scheduler = LambdaLR(optimizer, schedule)
 
-    weights = policy.parameters()
-    optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
-    run = Run(args, data, policy, optimizer, objective)
+    with Run(config, data, model, optimizer=optimizer, scheduler=scheduler) as run:
+        start = run.resume()
+        if run.validation_due():
+            run.add_validation(validate(model, data.held_out))
 
-    for step in run.steps():
-        tally = Tally()
-        for loss, metrics in objective(data.batch(step)):
-            (loss * ranks.size()).backward()  # ranks average their gradients; shares must add up
-            tally.add(loss, metrics)
-        grad_norm = clip_grad_norm_(weights, args.max_grad_norm or math.inf)
-        if args.agc:
-            agc.clip_(weights, args.agc)
-        measured = tally.checked(step, grad_norm)  # ends the run on a NaN, before it does harm
-        optimizer.step()
-        optimizer.zero_grad()
-        run.end_step(measured)  # validate, log, checkpoint, maybe stop
-    run.finish()
+        for step in range(start, data.steps):
+            chats, metrics = data.batch(step), Metrics()  # the same batch on every rank
+            tokens = count_scored(chats)
+            for batch in micro_batches(separate(chats), model.layout):  # this rank's part
+                # Gradient accumulation: DDP all-reduces only in the step's last backward().
+                with ddp.no_sync() if ddp and not batch.is_last else nullcontext():
+                    loss = sft_loss(policy, batch, tokens, metrics)
+                    (loss * ranks.size()).backward()  # DDP averages the ranks; we want their sum
+                metrics.sum(loss=loss, tokens=batch.tokens)
+
+            grad_norm = clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
+            if config.agc:
+                agc.clip_(model.parameters(), config.agc)
+            metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
+            results = metrics.reduce()
+            require_finite(results)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            scheduler.step()
+
+            run.count_step(results)
+            if run.validation_due():
+                run.add_validation(validate(model, data.held_out))
+            run.log_and_checkpoint()
+            if run.should_stop:
+                break
+        run.save_model()
 
 
 if __name__ == "__main__":
-    ranks.launch(main)
+    launch(main)

@@ -15,7 +15,7 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from lib.files import records
+from lib.data import records
 
 
 def measure(label: str, script: str, model: str, data: Path, *flags: str) -> None:
@@ -35,7 +35,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         path, lines = (
             Path(scratch, "rows.jsonl"),
-            [json.dumps(r) + "\n" for _, r in records(chats, {})],
+            [json.dumps(r) + "\n" for _, r in records(chats)],
         )
         for count in (10, 10_000, 100_000):
             path.write_text("".join(islice(cycle(lines), count)))

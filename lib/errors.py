@@ -1,19 +1,19 @@
-"""The two ways in which input can be wrong."""
+"""Errors that the user can fix."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class UserError(Exception):
-    """Something that the user must fix. The run ends with this one line and no traceback."""
+    """The script ends with this one line, and no traceback."""
 
 
-class Dropped(Exception):
-    """A well-formed row with nothing to learn from. It is counted under this reason."""
+class OnEveryRank(UserError):
+    """One that all ranks raise together, so that they can still gather a sharded checkpoint."""
 
 
 @contextmanager
-def blame(where: str, *kinds: type[Exception]) -> Iterator[None]:
+def error_context(where: str, *kinds: type[Exception]) -> Iterator[None]:
     """Say where a UserError happened, and treat errors of these other kinds as one too."""
     caught: tuple[type[Exception], ...] = (UserError, *kinds)
     try:

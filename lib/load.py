@@ -1,22 +1,55 @@
-"""A tokenizer and a model, from a Hub id, a model's folder or an adapter's folder."""
+"""A tokenizer and a model, from a Hub id, a model's folder or an adapter's folder.
+
+Every stored weight must find its place, and every place its weight. If not, ValueError says why.
+"""
 
 import json
-from argparse import Namespace as Args
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import huggingface_hub as hub
 import peft
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
-from . import lora, ranks
-from .errors import UserError, blame
-from .files import open_text
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICEN[CS]E*", "NOTICE*"]
+# Stored, but no part of next-token prediction: draft layers, value heads and old mask buffers.
+UNUSED = r"(^|\.)(mtp|v_head|masked_bias|(attn|attention)\.bias|inv_freq)(\.|$)"
+REPOINT = "edit base_model_name_or_path in its adapter_config.json"
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32, when it is narrowed
 
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
+# What transformers' load report lists, `base_model` raises as one line.
+logging.getLogger("transformers.modeling_utils").addFilter(
+    lambda record: "LOAD REPORT" not in record.getMessage()
+)
+
+
+@dataclass(frozen=True)
+class Lora:
+    r: int = 64
+    alpha: int = 128
+    targets: tuple[str, ...] = ()  # parts of layers' names; none means all-linear
+    last_layers: int | None = None
+    stop_tokens: tuple[int, ...] = ()  # the terminators that the data trains
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """The libraries raise errors of many kinds. Make each a ValueError of one line."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"cannot load {what}: {' '.join(str(error).split())[:400]}") from error
 
 
 @cache
@@ -25,39 +58,69 @@ def folder(name: str) -> Path:
     if Path(name).is_dir():
         return Path(name)
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=SMALL_FILES))
+        return Path(hub.snapshot_download(name, allow_patterns=SMALL_FILES))
     except Exception as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"{name} is neither a folder nor a model to be had on the Hub ({cause})"
-        ) from error
+        for file in ("adapter_config.json", "config.json"):  # offline, with a partial cache
+            if re.fullmatch(r"[\w-][\w.-]*(/[\w-][\w.-]*)?", name):
+                cached = hub.try_to_load_from_cache(name, file)
+                if isinstance(cached, str):
+                    return Path(cached).parent
+        if isinstance(error, hub.errors.GatedRepoError):
+            advice = "accept its terms on the Hub, then log in with `hf auth login`"
+            raise ValueError(f"{name} is gated: {advice}") from error
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{name} is neither a folder nor a model on the Hub ({cause})") from error
+
+
+def adapter_config(name: str) -> dict[str, Any] | None:
+    path = folder(name) / "adapter_config.json"
+    with loading(str(path)):
+        return json.loads(path.read_bytes()) if path.exists() else None
 
 
 def base_of(name: str) -> str:
     """The model under an adapter; any other model is its own base."""
-    path = folder(name) / "adapter_config.json"
-    return json.loads(path.read_text())["base_model_name_or_path"] if path.exists() else name
+    adapter = adapter_config(name)
+    if adapter is None:
+        return name
+    base = str(adapter.get("base_model_name_or_path"))
+    with loading(f"the base of {name} (to use another, {REPOINT})"):
+        folder(base)
+    return base
 
 
-def tokenizer_folder(name: str) -> Path:
-    return folder(name if any(folder(name).glob("tokenizer*")) else base_of(name))
-
-
-def config(name: str, trust: bool) -> Any:
-    path = folder(base_of(name)) / "config.json"
-    if not path.exists():
-        raise UserError(f"{name} has no config.json; is it a model's folder, from a finished run?")
-    with blame(f"cannot load {name}", ValueError):
-        fields = json.loads(path.read_text())
+def config(name: str, *, trust_remote_code: bool = False) -> Any:
+    base = base_of(name)
+    with loading(base if base == name else f"{base}, the base of {name} (or {REPOINT})"):
+        if not (folder(base) / "config.json").exists():
+            raise ValueError("it has no config.json; is it a model's folder?")
+        fields = json.loads((folder(base) / "config.json").read_bytes())
         is_known = fields.get("model_type") in transformers.CONFIG_MAPPING
-        if "auto_map" in fields and not (is_known or trust):
-            raise UserError("it runs code of its own; pass --trust-remote-code to allow that")
-        if "quantization_config" in fields:
-            raise UserError("it is quantised; use the model's unquantised weights")
-        return AutoConfig.from_pretrained(path.parent, trust_remote_code=trust)
+        if "auto_map" in fields and not (is_known or trust_remote_code):
+            raise ValueError("it runs code of its own; pass --trust-remote-code to allow that")
+        settings = transformers.AutoConfig.from_pretrained(
+            folder(base), trust_remote_code=trust_remote_code
+        )
+        quantization = fields.get("quantization_config")
+        if not quantization:
+            vars(settings).pop("quantization_config", None)
+        elif quantization.get("quant_method") in ("fp8", "mxfp4"):
+            settings.quantization_config["dequantize"] = True
+        elif not is_4bit(base):
+            method = quantization.get("quant_method")
+            raise ValueError(f"it is quantised with {method}; use its unquantised weights")
+    return settings
 
 
-def longest_sequence(text_config: Any) -> int | None:
+def is_4bit(name: str) -> bool:
+    """Whether the model, or its base, is published in bitsandbytes' 4 bits."""
+    path = folder(base_of(name)) / "config.json"
+    with loading(name):
+        quantization = json.loads(path.read_bytes()).get("quantization_config") or {}
+    return bool(quantization.get("load_in_4bit"))
+
+
+def max_positions(text_config: Any) -> int | None:
     rope = getattr(text_config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Past this, the frequencies follow the longest sequence in the batch, not each one's own.
@@ -66,43 +129,32 @@ def longest_sequence(text_config: Any) -> int | None:
     return limit if limit and limit > 0 else None
 
 
-def tokenizer(args: Args) -> Any:
-    source = tokenizer_folder(args.model)
+def folder_with(name: str, pattern: str) -> Path:
+    """An adapter's own tokenizer and generation settings come before its base's."""
+    return folder(name if any(folder(name).glob(pattern)) else base_of(name))
+
+
+def tokenizer(
+    name: str, *, chat_template: Path | None = None, trust_remote_code: bool = False
+) -> Any:
+    source = folder_with(name, "tokenizer*")
     if not any(source.glob("tokenizer*")):
-        raise UserError(f"{args.model} has no tokenizer files")
-    with blame(f"cannot load the tokenizer of {args.model}", ValueError, ImportError):
-        loaded = AutoTokenizer.from_pretrained(source, trust_remote_code=args.trust_remote_code)
-    if args.chat_template:
-        with open_text(args.chat_template) as file:
-            loaded.chat_template = file.read()
+        raise ValueError(f"{name} has no tokenizer files")
+    with loading(f"the tokenizer of {name}"):
+        loaded = transformers.AutoTokenizer.from_pretrained(
+            source, trust_remote_code=trust_remote_code
+        )
+    if chat_template:
+        with loading(str(chat_template)):
+            loaded.chat_template = Path(chat_template).read_text(encoding="utf-8-sig")
     return loaded
 
 
-def pretrained(name: str, dtype: torch.dtype, trust: bool) -> Any:
-    """A model on the CPU. Given an adapter's folder, that adapter is on it, and trainable."""
-    base, settings = base_of(name), config(name, trust)
-    with blame(f"cannot load {name}", Exception):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            str(Path(base).resolve()) if Path(base).is_dir() else base,  # an adapter records this
-            dtype=dtype,
-            trust_remote_code=trust,
-            output_loading_info=True,
-            **attention(settings),
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise UserError(f"it lacks {len(missing)} weights of a causal LM, such as {missing[0]}")
-        if (folder(name) / "generation_config.json").exists():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder(name))
-        if base == name:
-            return model
-        return peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
-
-
-def frozen(name: str, args: Args) -> Any:
-    """A model that will only score or generate."""
-    with ranks.one_first():
-        net = pretrained(name, getattr(torch, args.dtype), args.trust_remote_code)
-    return net.requires_grad_(False).eval()
+def generation_config(name: str, model_config: Any) -> Any:
+    source = folder_with(name, "generation_config.json")
+    if (source / "generation_config.json").exists():
+        return transformers.GenerationConfig.from_pretrained(source)
+    return transformers.GenerationConfig.from_model_config(model_config)
 
 
 def stop_tokens(generation_config: Any) -> list[int]:
@@ -110,32 +162,309 @@ def stop_tokens(generation_config: Any) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or [])
 
 
+def unwrap(model: Any) -> Any:
+    """The transformers model, with any adapter still inside it."""
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+def text_parts(model: Any) -> list[nn.Module]:
+    """All of a language model; of a multimodal one, the parts that text passes through."""
+    if model.config.get_text_config() is model.config:
+        return [model]
+    return [model.get_decoder(), model.get_output_embeddings()]
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    """The stack of repeated blocks."""
+    stacks = [m for m in text_parts(unwrap(model))[0].modules() if isinstance(m, nn.ModuleList)]
+    return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()))
+
+
+def name_of(model: Any, module: nn.Module) -> str:
+    return next(name for name, candidate in model.named_modules() if candidate is module)
+
+
+def auto_class(settings: Any) -> Any:
+    """The published architecture: a multimodal model keeps its vision tower."""
+    is_multimodal = type(settings) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    has_text_model = settings.get_text_config() is not settings
+    return AutoModelForImageTextToText if is_multimodal and has_text_model else AutoModelForCausalLM
+
+
 def attention(settings: Any) -> dict[str, str]:
     """PyTorch's fused attention cannot soft-cap its scores, and some versions skip the cap."""
-    capped = getattr(settings.get_text_config(), "attn_logit_softcapping", None)
-    return {"attn_implementation": "eager"} if capped else {}
+    is_capped = getattr(settings.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if is_capped else {}
 
 
-def model(args: Args, adapt_head: bool = False) -> Any:
-    """The model to train, on the CPU: float32 where it is trainable, and with dropout off."""
-    transformers.set_seed(args.seed)
-    trust = args.trust_remote_code
-    if getattr(args, "from_scratch", False):
-        settings = config(args.model, trust)
-        net = AutoModelForCausalLM.from_config(
-            settings, dtype=torch.float32, trust_remote_code=trust, **attention(settings)
+def random_model(name: str, trust_remote_code: bool) -> Any:
+    settings = config(name, trust_remote_code=trust_remote_code)
+    vars(settings).pop("quantization_config", None)
+    with loading(name):
+        model = auto_class(settings).from_config(
+            settings,
+            dtype=torch.float32,
+            trust_remote_code=trust_remote_code,
+            **attention(settings),
         )
-    else:
-        dtype = getattr(torch, args.dtype) if args.lora else torch.float32
-        with ranks.one_first():
-            net = pretrained(args.model, dtype, trust)
+    model.generation_config = generation_config(name, settings)
+    return model
 
-    has_adapter = isinstance(net, peft.PeftModel)
-    if args.lora:
-        net = lora.continued(net, args) if has_adapter else lora.add(net, args, adapt_head)
+
+def meta_model(name: str, *, trust_remote_code: bool = False) -> Any:
+    """The base's architecture, unquantised, with weights that take no memory."""
+    with torch.device("meta"):
+        return random_model(name, trust_remote_code)
+
+
+def base_model(name: str, dtype: Any, load_in_4bit: bool, device: Any, trust: bool) -> Any:
+    """The stored model, without the adapter that `name` may be."""
+    base, settings = base_of(name), config(name, trust_remote_code=trust)
+    options: dict[str, Any] = attention(settings)
+    if is_4bit(base):
+        settings.quantization_config["bnb_4bit_compute_dtype"] = dtype
+        options["device_map"] = {"": device}
+    elif load_in_4bit:
+        if hasattr(settings, "quantization_config"):
+            raise ValueError(f"{base} is quantised already; drop --load-in-4bit")
+        options["quantization_config"] = nf4(meta_model(base, trust_remote_code=trust), dtype)
+        options["device_map"] = {"": device}
+    with loading(base):
+        model, report = auto_class(settings).from_pretrained(
+            base,
+            config=settings,
+            dtype=dtype,
+            trust_remote_code=trust,
+            ignore_mismatched_sizes=True,  # so that they are in the report
+            output_loading_info=True,
+            **options,
+        )
+        unexpected = [key for key in report["unexpected_keys"] if not re.search(UNUSED, key)]
+        require_none(report["missing_keys"], "are missing")
+        require_none(unexpected, "have no place in the model that its config describes")
+        require_none(
+            [key for key, *_ in report["mismatched_keys"]], "differ from its config in size"
+        )
+    model.generation_config = generation_config(name, settings)
+    return model
+
+
+def require_none(keys: Any, problem: str) -> None:
+    if keys:
+        raise ValueError(f"{len(keys)} of its weights {problem}, such as {min(keys)}")
+
+
+def nf4(model: Any, dtype: torch.dtype) -> Any:
+    """QLoRA's format, for the layers that LoRA can adapt."""
+    adaptable = linear_layers(model, text_parts(model)[0])
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=[name for name in linear if name not in adaptable],
+    )
+
+
+def linear_layers(model: Any, scope: nn.Module) -> list[str]:
+    """The names of the linear layers in `scope`, and of weights that hold a stack of experts."""
+    inside = set(scope.modules()) - {model.get_output_embeddings()}
+    found = []
+    for name, module in model.named_modules():
+        if module in inside and type(module).__name__ in ("Linear", "Conv1D", "Linear4bit"):
+            # Mamba's kernels read these weights directly, and would bypass an adapter.
+            parent = type(model.get_submodule(name.rpartition(".")[0])).__name__
+            if not (parent.endswith("Mixer") and name.endswith(("out_proj", "dt_proj"))):
+                found.append(name)
+        elif module in inside and name.endswith("experts"):
+            weights = module.named_parameters(name, recurse=False)
+            found += [full_name for full_name, weight in weights if weight.ndim == 3]
+    return found
+
+
+def new_adapter(model: Any, lora: Lora) -> Any:
+    """peft's settings for an adapter on this model."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    scope = decoder_layers(model)[-lora.last_layers :] if lora.last_layers else text_parts(model)[0]
+    linear = linear_layers(model, scope)
+    known = [*linear, name_of(model, head)]
+    targets = set()
+    for part in ",".join(lora.targets or ["all-linear"]).split(","):
+        matches = linear if part == "all-linear" else [n for n in known if f".{part}." in f".{n}."]
+        if not matches:
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in known}))
+            raise ValueError(f"--lora-targets {part} matches nothing; there are {choices}")
+        targets.update(matches)
+    experts = targets & dict(model.named_parameters()).keys()
+
+    # A base model never trained the rows of a chat template's terminator, and no other layer
+    # can tell them from the other unused rows.
+    new_stops = sorted(set(lora.stop_tokens) - set(stop_tokens(model.generation_config)))
+    rows = {}
+    if new_stops and name_of(model, head) not in targets:
+        rows[name_of(model, embedding)] = new_stops  # peft keeps a tied head tied
+        if head.weight is not embedding.weight:
+            rows[name_of(model, head)] = new_stops
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        target_modules=sorted(targets - experts),
+        target_parameters=sorted(experts) or None,
+        trainable_token_indices=rows or None,
+        fan_in_fan_out=any(type(m).__name__ == "Conv1D" for m in scope.modules()),
+    )
+
+
+def stored_adapter(model: Any, name: str) -> tuple[Any, dict[str, Tensor]]:
+    """An adapter's settings and weights, under the names that they have in this model."""
+    settings = peft.PeftConfig.from_pretrained(folder(name))
+    if settings.peft_type != "LORA" or settings.alora_invocation_tokens:
+        raise ValueError("it is not a plain LoRA adapter")
+    settings.task_type, settings.inference_mode = "CAUSAL_LM", False
+    settings.base_model_name_or_path = None  # peft fills it in
+    weights = peft.load_peft_weights(name, device="cpu")
+    # peft stores a resized layer that was trained whole under two names.
+    weights = {key: weight for key, weight in weights.items() if ".modules_to_save." not in key}
+    decoder = name_of(model, text_parts(model)[0])
+    if not decoder:
+        return settings, weights
+
+    def renamed(key: str) -> str:  # it may have been trained on the text model alone
+        return re.sub(r"\bmodel\.(?=layers|embed_tokens)", f"{decoder}.", key)
+
+    for field in ("target_modules", "target_parameters"):
+        if isinstance(getattr(settings, field), list | set):
+            setattr(settings, field, sorted({renamed(key) for key in getattr(settings, field)}))
+    return settings, {renamed(key): weight for key, weight in weights.items()}
+
+
+def with_adapter(model: Any, settings: Any) -> Any:
+    model = peft.get_peft_model(model, settings)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+    return model
+
+
+def with_stored_adapter(model: Any, name: str) -> Any:
+    with loading(f"the adapter {name}"):
+        settings, weights = stored_adapter(model, name)
+        embedding = name_of(model, model.get_input_embeddings())
+        for key, weight in weights.items():  # an adapter that added tokens holds whole embeddings
+            if re.search(rf"\.{embedding}(\.token_adapter)?(\.base_layer)?\.weight$", key):
+                model.resize_token_embeddings(len(weight), mean_resizing=False)
+        model = with_adapter(model, settings)
+        report = peft.set_peft_model_state_dict(model, weights)
+        own = {key for key, weight in model.named_parameters() if weight.requires_grad}
+        require_none(report.unexpected_keys, "have no place in its base")
+        require_none(own.intersection(report.missing_keys), "are missing")
+    return model
+
+
+def untie_adapted_head_(model: Any) -> None:
+    """Before merging: an adapter on one of two tied layers must not change the other."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_adapted = any(isinstance(layer, peft.tuners.lora.LoraLayer) for layer in (embedding, head))
+    if is_adapted and head.weight is embedding.weight:
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone(), False)
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
+
+
+def frozen(
+    name: str,
+    *,
+    dtype: torch.dtype,
+    load_in_4bit: bool = False,
+    device: str | torch.device = "cpu",  # for 4-bit weights only; other models stay on the CPU
+    trust_remote_code: bool = False,
+) -> Any:
+    """A model that will only score or generate."""
+    model = base_model(name, dtype, load_in_4bit, device, trust_remote_code)
+    if adapter_config(name):
+        model = with_stored_adapter(model, name)
+    return model.requires_grad_(False).eval()
+
+
+def trainable(
+    name: str,
+    *,
+    dtype: torch.dtype,  # of the arithmetic
+    lora: Lora | None = None,
+    from_scratch: bool = False,
+    load_in_4bit: bool = False,
+    device: str | torch.device = "cpu",
+    seed: int = 0,
+    trust_remote_code: bool = False,
+) -> Any:
+    """The model to train: float32 where it is trainable, and with dropout off."""
+    transformers.set_seed(seed)
+    if from_scratch:
+        model = random_model(name, trust_remote_code)
+    elif not lora and (load_in_4bit or is_4bit(name)):
+        raise ValueError("4-bit weights cannot be trained themselves; pass --lora")
     else:
-        net = lora.merged(net) if has_adapter else net
-        net.requires_grad_(False)  # a vision or audio tower stays as it is
-        for part in lora.text_model(net):
-            part.requires_grad_(True)
-    return net.eval()
+        dtype = dtype if lora else torch.float32
+        model = base_model(name, dtype, load_in_4bit, device, trust_remote_code)
+
+    if adapter_config(name) and not from_scratch:
+        model = with_stored_adapter(model, name)
+        if not lora:
+            untie_adapted_head_(unwrap(model))
+            model = model.merge_and_unload()
+            model.has_merged_adapter = True  # for dither_
+    elif lora:
+        model = with_adapter(model, new_adapter(model, lora))
+    if not lora:
+        model.requires_grad_(False)  # a vision or audio tower stays as it is
+        for part in text_parts(model):
+            part.float().requires_grad_(True)
+    return model.eval()
+
+
+def grid_of(weight: Tensor) -> torch.dtype:
+    """The coarsest type that holds these values exactly."""
+    for dtype in DROPPED_BITS:
+        if torch.equal(weight.to(dtype).to(weight.dtype), weight):
+            return dtype
+    return weight.dtype
+
+
+def dithered(weight: Tensor, grid: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Float32 values, each moved at random by less than half the spacing of `grid`.
+
+    One that was on the grid still rounds to itself. Any other now rounds stochastically.
+    """
+    half = 2 ** (DROPPED_BITS[grid] - 1)
+    # Drawn on the CPU, to be the same on any device, and repeated, to be fast. The period is prime.
+    period = min(weight.numel(), 1_000_003)
+    noise = torch.randint(1 - half, half, (period,), dtype=torch.int32, generator=generator)
+    noise = noise.to(weight.device).repeat(weight.numel() // period + 1)
+    noise = noise[: weight.numel()].view(weight.shape)
+    moved = (weight.view(torch.int32) + noise).view(torch.float32)
+    return torch.where(weight == 0, weight, moved)
+
+
+def autocast_matrices(model: Any) -> list[Tensor]:
+    """The weights that autocast rounds: matrices, except those that are only looked up."""
+    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    weights = dict.fromkeys(w for layer in layers for w in layer.parameters(recurse=False))
+    return [weight for weight in weights if weight.ndim >= 2]
+
+
+@torch.no_grad()
+def dither_(model: Any, seed: int) -> None:
+    """Let bfloat16 arithmetic see small updates.
+
+    A published weight lies on bfloat16's grid, so autocast rounds a small update back. From a
+    random point of the same rounding interval, the right share of weights cross into the next.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    is_merged = getattr(model, "has_merged_adapter", False)  # a small update, made already
+    for weight in autocast_matrices(model):
+        if weight.requires_grad:
+            grid = torch.bfloat16 if is_merged else grid_of(weight)
+            if grid in DROPPED_BITS:
+                weight.copy_(dithered(weight, grid, generator))

@@ -10,6 +10,16 @@ def default_warmup(total_steps: int) -> int:
     return min(1000, total_steps // 10)
 
 
+def preference_lr(width: int, total_steps: int, lora: bool = False) -> float:
+    """A peak rate for DPO or PPO: the published one from 500 steps on, and higher on a short run.
+
+    Zephyr and Tulu 3 (width 4,096) use 5e-7, and SmolLM2 1e-6. An adapter takes ten times more.
+    """
+    published = min(1e-6, 0.0022 / width) * (10 if lora else 1)
+    highest = 5e-5 if lora else 0.01 / width
+    return min(highest, published * max(1, 500 / total_steps))
+
+
 @dataclass(frozen=True)
 class Schedule:
     """Call it with a step, counted from 0, for the multiplier of the peak rate."""

@@ -1,13 +1,11 @@
-"""The reference model: a frozen twin of the policy, whose weights may follow it."""
+"""The reference model: a frozen copy of the policy, whose weights may follow it."""
 
-from argparse import Namespace as Args
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from torch import Tensor
-
-from . import load
+from .config import TeacherConfig
 from .ema import EMA
-from .errors import UserError
-from .policy import Policy
+from .model import Model, Policy
 
 
 class Teacher:
@@ -18,43 +16,41 @@ class Teacher:
     dynamic   the live weights
 
     Only trainable weights are copied, so under LoRA a teacher costs one more adapter. Nothing
-    is ever swapped in or out of the policy.
+    is ever swapped in or out of the policy. `other` is a different model to use, which is fixed.
     """
 
-    def __init__(self, policy: Policy, args: Args) -> None:
-        self.weights: dict[str, Tensor] = {}  # what a checkpoint must hold
-        self.every = 0
-        if getattr(args, "teacher_model", None):
-            self.model = other_model(policy, args)
-        elif args.teacher == "dynamic":
-            self.model = policy
+    def __init__(self, model: Model, config: TeacherConfig, other: Model | None = None) -> None:
+        self.weights: dict[str, Tensor] = {}  # what a checkpoint holds of it
+        self.digest = other.digest if other else ""
+        self.average: EMA | None = None
+        self.update_every = config.snapshot_every if config.teacher == "snapshot" else 1
+
+        if other or config.teacher == "dynamic":
+            reference = other or model
+        elif config.teacher == "fixed":
+            reference = model.frozen_copy(compact_copy(model))
+            self.weights = {name: reference.get_parameter(name) for name in model.trainable()}
+            if model.has_new_adapter:  # which adds nothing yet, so it need not be computed
+                reference.model.disable_adapter_layers()
         else:
-            # A snapshot is an average that forgets everything, updated rarely.
-            decay, self.every = {
-                "fixed": (1.0, 0),
-                "ema": (args.ema_decay, 1),
-                "snapshot": (0.0, args.snapshot_every),
-            }[args.teacher]
-            self.average = EMA(policy.weights, decay)
-            self.model = policy.frozen_copy(self.average.shadow)
-            if args.lora and not self.every and load.base_of(args.model) == args.model:
-                self.model.scorer.model.disable_adapter_layers()  # a new adapter adds nothing
-            own = dict(self.model.scorer.named_parameters())
-            self.weights = self.average.shadow = {name: own[name] for name in policy.weights}
+            decay = config.ema_decay if config.teacher == "ema" else 0.0  # 0 takes a plain copy
+            self.average = EMA(model.trainable(), decay)
+            reference = model.frozen_copy(self.average.shadow)
+            self.weights = {name: reference.get_parameter(name) for name in model.trainable()}
+            self.average.shadow = self.weights  # FSDP may move them, so follow the parameters
+        self.model, self.layout = Policy(reference), reference.layout
 
     def update(self, step: int) -> None:
         """Call it after the optimiser's step, counted from 0."""
-        if self.every and (step + 1) % self.every == 0:
+        if self.average and (step + 1) % self.update_every == 0:
             self.average.update()
 
 
-def other_model(policy: Policy, args: Args) -> Policy:
-    if args.teacher != "fixed":
-        raise UserError(f"--teacher-model is fixed; it cannot also be --teacher {args.teacher}")
-    names = (args.model, args.teacher_model)
-    ours, theirs = (load.tokenizer(Args(**vars(args) | {"model": name})) for name in names)
-    if ours.get_vocab() != theirs.get_vocab():
-        raise UserError("--teacher-model must have the same vocabulary as --model")
-    teacher = Policy(load.frozen(args.teacher_model, args), args)
-    policy.digest += teacher.digest  # a resumed run must find both unchanged
-    return teacher
+def compact_copy(model: Model) -> dict[str, Tensor]:
+    """The trainable weights. Those that autocast would round to bfloat16 are stored that way."""
+    rounded = {m.weight for m in model.model.modules() if isinstance(m, nn.Linear | Conv1D)}
+    rounded.discard(model.model.get_input_embeddings().weight)  # a tied head is also looked up
+    return {
+        name: weight.detach().to(model.dtype if weight in rounded else weight.dtype, copy=True)
+        for name, weight in model.trainable().items()
+    }

@@ -1,16 +1,16 @@
 """Tiny models and data, and a quick way to run a script on several ranks."""
 
+import importlib
 import json
 import multiprocessing
 import os
 import runpy
+import shlex
 import socket
 import sys
 import tempfile
 import time
-from argparse import Namespace
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
 import torch
@@ -18,7 +18,8 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from lib import options, ranks
+from lib import ranks
+from lib.run import parse
 
 ROOT = Path(__file__).parent.parent
 CHATML = (
@@ -73,13 +74,19 @@ def load_model(folder, **more):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **more)
 
 
-def make_args(model, *data, **changes):
-    """What a script's parser would give, for calling lib directly."""
-    parser = options.Parser("")
-    options.training_flags(parser, lr=(1e-3, 1e-3))
-    args = parser.parse_args(["--model", str(model), "--data", *map(str, data or ["none"])])
-    more = dict(columns={}, dtype="float32", started=datetime(2020, 2, 3), train_on="assistant")
-    return Namespace(**vars(args) | more | dict(balance=0, max_length=512) | changes)
+def script_path(script):
+    """ "dpo" is train_dpo.py, and "chat" is chat.py."""
+    paths = [ROOT / f"train_{script}.py", ROOT / f"{script}.py"]
+    return script if isinstance(script, Path) else next(path for path in paths if path.exists())
+
+
+def make_config(script, model, *data, flags=""):
+    """The settings that the script's own parser gives, for calling lib directly."""
+    path = script_path(script)
+    argv = [path, "--model", model, "--dtype", "float32"]
+    argv += [] if script == "chat" else ["--data", *(data or ["none"])]
+    kind = importlib.import_module(path.stem).Config
+    return parse(kind, None, [*map(str, argv), *shlex.split(flags)])
 
 
 def write_rows(path, rows):
@@ -123,13 +130,14 @@ class Result:
 
 def child(argv, environment, log, prelude):
     os.environ.update(environment)
+    os.chdir(environment["PWD"])
     torch.set_num_threads(1)
     sys.stdout = sys.stderr = open(log, "a", buffering=1)  # noqa: SIM115
     sys.argv, gradients = argv, []
 
     def record(optimizer, args, kwargs):
-        weights = optimizer.param_groups[0]["params"]
-        gradients.append([ranks.whole(w.grad).clone() for w in weights if w.grad is not None])
+        weights = [w for group in optimizer.param_groups for w in group["params"]]
+        gradients.append([ranks.full_tensor(w.grad).clone() for w in weights if w.grad is not None])
         if ranks.rank() == 0 and len(gradients) <= 4:
             torch.save(gradients, environment["GRADIENTS"])
 
@@ -142,9 +150,7 @@ def child(argv, environment, log, prelude):
 
 # Importing torch takes seconds, so each rank is forked from a server that has done it once.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["helpers", "lib.run", "lib.sample", "transformers.models.llama.modeling_llama"]
-)
+FORKS.set_forkserver_preload(["helpers", "lib.run", "transformers.models.llama.modeling_llama"])
 
 
 def free_port():
@@ -155,14 +161,13 @@ def free_port():
 
 def run(script, model, data, folder, flags="", size=1, ok=True, prelude=""):
     """Run a script as torchrun would. `prelude` is Python for each rank to run first."""
-    path = (
-        script
-        if isinstance(script, Path)
-        else next(ROOT.glob(f"*{script}.py" if "_" in script else f"train_{script}.py"))
-    )
-    argv = [path, "--model", model, "--data", data, "--dtype", "float32", *flags.split()]
-    argv += [] if "mine" in path.name else ["--output-dir", folder]
+    path = script_path(script)
+    argv = [path, "--model", model, "--dtype", "float32"] if model else [path]
+    argv += ["--data", data] if data else []
+    argv += ["--output-dir", folder] if path.name.startswith("train") else []
+    argv += shlex.split(flags)
     environment = {
+        "PWD": os.getcwd(),
         "WORLD_SIZE": str(size),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),

@@ -107,6 +107,7 @@ def train(script, folder, rows, steps, lr, teacher=None, agc=0):
         model = load_model(folder, attn_implementation="eager")
     reference = copy.deepcopy(model).requires_grad_(False)
     weights = [w for w in model.parameters() if w.requires_grad]
+    weights.sort(key=lambda w: w.ndim == 1)  # in the order of the scripts' parameter groups
     optimizer, history = torch.optim.AdamW(weights, lr, weight_decay=0), []
     for step in range(1, steps + 1):
         loss = globals()[script](model, reference, rows)

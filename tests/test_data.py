@@ -3,17 +3,27 @@
 import json
 import sys
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
-from helpers import ROOT, assistant, make_args, make_model, make_tokenizer, user, write_rows
+from helpers import ROOT, assistant, make_config, make_model, make_tokenizer, user, write_rows
 
-from lib import corpus, examples, files, ftpo_rows
+from lib.data import (
+    Encoder,
+    corpus,
+    files,
+    read_chats,
+    read_corpus,
+    read_ftpo_rows,
+    read_pairs,
+    read_prompts,
+)
+from lib.data.tokens import marked
 from lib.errors import UserError
-from lib.preview import marked
-from lib.tokens import Encoder
 
-BUILD = {"sft": examples.chats, "dpo": examples.pairs, "ftpo": ftpo_rows.build, "seq": corpus.build}
+READ = {"sft": read_chats, "dpo": read_pairs, "ftpo": read_ftpo_rows, "seq": read_corpus}
+READ["distill"] = partial(read_prompts, max_new_tokens=9)
 SYSTEM = {"role": "system", "content": "Hush."}
 PAST = [user("Hi"), assistant("Hello"), user("Well?")]
 SHARE_GPT = [
@@ -25,15 +35,15 @@ GOOD, BAD = "It is high.", "It is low."
 
 @pytest.fixture
 def build(tiny, tmp_path):
-    def build(script, rows, **changes):
+    def build(script, rows, flags="", **arguments):
         path = write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
-        return BUILD[script](make_args(tiny, path, **changes))
+        return READ[script](make_config(script, tiny, path, flags=flags), **arguments)
 
     return build
 
 
 def texts(data):
-    return [[marked(data, s) for s in example.sequences] for example in data.source.examples]
+    return [[marked(s, data.tokenizer) for s in example.sequences] for example in data.train]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +111,7 @@ def test_forms_of_pair(build, row):
 )
 def test_forms_of_chat(build, row):
     expected = texts(build("sft", [{"messages": [SYSTEM, user("A\n\nB"), assistant(GOOD)]}]))
-    assert texts(build("sft", [row], columns={"ask": "prompt", "answer": "completion"})) == expected
+    assert texts(build("sft", [row], "--columns ask=prompt answer=completion")) == expected
 
 
 def test_a_field_that_is_not_rendered_is_reported(build):
@@ -115,12 +125,11 @@ def test_ftpo_strings_keep_their_space_under_sentencepiece():
     assert [tokenizer.convert_ids_to_tokens(ids) for ids in found] == [["▁the"], ["s"], ["\n"]]
 
 
-def test_a_hint_follows_the_users_last_words(tiny, tmp_path):
+def test_a_hint_follows_the_users_last_words(build):
     frame = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
     rows = [{"prompt": "Mud?"}, {"prompt": frame.format("Mud?")}]
     rows.append({"messages": [user("Mud?"), assistant("Left off.")]})
-    path = write_rows(tmp_path / "a.jsonl", [row | {"hint": "Hush."} for row in rows])
-    data = examples.prompts(make_args(tiny, path, max_new_tokens=9), hints=True)
+    data = build("distill", [row | {"hint": "Hush."} for row in rows], hints=True)
     assert texts(data) == [[frame.format("Mud?"), frame.format("Mud?\n\nHush.")]] * 3
 
 
@@ -129,7 +138,7 @@ def test_raw_pairs_split_at_a_speaker_or_a_word(build):
         {"chosen": f"{HH} {GOOD}", "rejected": f"{HH} {BAD}"},
         {"chosen": GOOD, "rejected": BAD},
     ]
-    chosen = [pair[0] for pair in texts(build("dpo", rows, raw=True))]
+    chosen = [pair[0] for pair in texts(build("dpo", rows, "--raw"))]
     assert chosen == [f"{HH}⟦ {GOOD}</s>⟧", "It is⟦ high.</s>⟧"]
 
 
@@ -184,7 +193,7 @@ def test_parquet_nulls_are_not_data(tmp_path):
     datasets = pytest.importorskip("datasets")
     rows = [{"messages": [{"arguments": {"a": 1}}]}, {"messages": [{"arguments": {"b": 2}}]}]
     datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
-    assert [row for _, row in files.records(str(tmp_path / "a.parquet"), {})] == rows
+    assert [row for _, row in files.records(str(tmp_path / "a.parquet"))] == rows
 
 
 def test_the_missing_package_is_named(build, monkeypatch):
@@ -223,8 +232,8 @@ def test_a_cut_reply_has_no_terminator_and_every_row_is_counted(build):
     rows = [
         {"prompt": p, "completion": c} for p, c in [("a", "z" * 99), ("z" * 99, "a"), ("a", " ")]
     ]
-    data = build("sft", rows, max_length=30)
-    (kept,) = data.source.examples[0].sequences
+    data = build("sft", rows, "--max-length 30")
+    (kept,) = data.train[0].sequences
     assert len(kept) == 30 and texts(data)[0][0].endswith("zz⟧")
     dropped = {"no reply within --max-length": 1, "no reply to a user's turn": 1}
     assert data.counts["data"] == dict(
@@ -241,8 +250,8 @@ def test_pairs_are_cut_alike(build, seed):
         {"prompt": "a", "chosen": "b", "rejected": "b"},
         {"chosen": [user("a"), assistant("b")], "rejected": [user("c"), assistant("d")]},
     ]
-    data = build("dpo", rows, max_length=64)
-    chosen, rejected = data.source.examples[0].sequences
+    data = build("dpo", rows, "--max-length 64")
+    chosen, rejected = data.train[0].sequences
     assert chosen.ids[~chosen.trained].tolist() == rejected.ids[~rejected.trained].tolist()
     assert min(chosen.count, rejected.count) > 0 and max(len(chosen), len(rejected)) <= 64
     assert data.counts["data"]["kept"] == 1 and len(data.counts["data"]["dropped"]) == 3
@@ -250,7 +259,9 @@ def test_pairs_are_cut_alike(build, seed):
 
 def test_an_epoch_uses_each_row_once(build):
     data = build(
-        "sft", [{"prompt": str(i), "completion": "a"} for i in range(10)], batch_size=4, epochs=2
+        "sft",
+        [{"prompt": str(i), "completion": "a"} for i in range(10)],
+        "--batch-size 4 --epochs 2",
     )
     steps = [[id(example) for example in data.batch(step)] for step in range(data.steps)]
     assert [len(step) for step in steps] == [4, 4, 2] * 2
@@ -265,9 +276,9 @@ def test_ftpo_strings(build):
         row | {"chosen_decoded": " the"},
         row | {"chosen_decoded": " a", "rejected_decoded": "zzq"},
     ]
-    data, encode = build("ftpo", rows, max_length=3), make_tokenizer().encode
-    (example,) = data.source.examples
-    assert example.extra == encode(" a") + encode("x")
+    data, encode = build("ftpo", rows, "--max-length 3"), make_tokenizer().encode
+    (example,) = data.train
+    assert example.extra.ids == encode(" a") + encode("x")
     assert example.sequences[0].ids.tolist() == encode("Mind the gap, mind the")[-4:]
     assert len(data.counts["data"]["dropped"]) == 2 and len(data.counts["data"]["changed"]) == 4
 
@@ -281,7 +292,7 @@ def nested(generations, each):
 
 
 def test_ftpo_generations_stay_on_one_side_and_shuffle_in_runs(build):
-    data = build("ftpo", nested(10, 8), eval_fraction=0.2, batch_size=4)
+    data = build("ftpo", nested(10, 8), "--eval-fraction 0.2 --batch-size 4")
     generation = lambda rows: {int(e.sequences[0].ids[0]) for e in rows}  # noqa: E731
     steps = [generation(data.batch(step)) for step in range(data.steps)]
     assert len(data.held_out) == 16 and not generation(data.held_out) & set.union(*steps)
@@ -291,7 +302,7 @@ def test_ftpo_generations_stay_on_one_side_and_shuffle_in_runs(build):
 def test_ftpo_balance_thins_the_rows_that_are_trained(build):
     rejected = [20] * 64 + [21] * 4 + [22] * 4
     rows = [row | {"rejected_token_id": r} for row, r in zip(nested(72, 1), rejected, strict=True)]
-    data = build("ftpo", rows, balance=0.5, batch_size=99)
+    data = build("ftpo", rows, "--batch-size 99", balance=0.5)
     assert Counter(int(e.sequences[0].ids[-1]) for e in data.batch(0)) == {20: 16, 21: 4, 22: 4}
     assert data.counts["data"]["read"] == 72
 
@@ -301,8 +312,8 @@ def test_windows_lose_no_target_and_cut_no_short_document(build, seed):
     random, encode = np.random.default_rng(seed), make_tokenizer().encode
     documents = ["".join(random.choice(list("zqx"), n)) for n in random.integers(1, 30, 12)]
     length = int(random.integers(2, 20))
-    data = build("seq", [{"text": text} for text in [*documents, " "]], max_length=length)
-    pieces = [[s.ids.tolist() for s in window.sequences] for window in data.source.examples]
+    data = build("seq", [{"text": text} for text in [*documents, " "]], f"--max-length {length}")
+    pieces = [[s.ids.tolist() for s in window.sequences] for window in data.train]
     every = [encode(text) + [1] for text in documents]
     assert sum(pieces, []) == [
         ids[i : i + length + 1] for ids in every for i in range(0, len(ids) - 1, length)
@@ -312,15 +323,16 @@ def test_windows_lose_no_target_and_cut_no_short_document(build, seed):
 
 @pytest.mark.parametrize("sentencepiece", [False, True])
 def test_a_text_file_read_in_pieces_has_the_tokens_of_the_whole(
-    sentencepiece, tmp_path, monkeypatch
+    sentencepiece, tiny, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("lib.token_cache.CHUNK", 50)
+    monkeypatch.setattr("lib.data.token_cache.CHUNK", 50)
     tokenizer, text = (
         make_tokenizer(sentencepiece=sentencepiece),
         (ROOT / "examples/seq.txt").read_text(),
     )
     (tmp_path / "a.TXT").write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode())
-    source = corpus.read(make_args("none", max_length=64), [str(tmp_path / "a.TXT")], tokenizer)
+    config = make_config("seq", tiny, tmp_path / "a.TXT")
+    source = corpus.read(config, config.data, tokenizer)
     assert source.examples.tokens.tolist() == tokenizer.encode(text) + [1]
 
 
@@ -328,7 +340,7 @@ def test_the_cache_follows_the_data_and_the_tokenizer(tmp_path, capsys):
     folder, path, tokenizer = make_model(tmp_path / "model"), tmp_path / "a.txt", make_tokenizer()
 
     def tokens():
-        found = corpus.build(make_args(folder, path)).source.examples.tokens.tolist()
+        found = read_corpus(make_config("seq", folder, path)).source.examples.tokens.tolist()
         return found, "tokenising" in capsys.readouterr().out
 
     path.write_text("zq")

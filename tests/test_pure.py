@@ -1,4 +1,4 @@
-"""The four files that can be pasted elsewhere, against worked values and plain computations."""
+"""Losses, schedules, averages and metrics, against worked values and plain computations."""
 
 import math
 import shutil
@@ -12,9 +12,10 @@ from torch import tensor
 from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
 
-from lib import agc, losses
+from lib import agc, head, losses
 from lib.ema import EMA
-from lib.schedules import Schedule, default_warmup
+from lib.run import Metrics
+from lib.schedules import Schedule, default_warmup, preference_lr
 
 # fmt: off
 LOGITS = [[0.5, 2.0, -1.0, 1.25, 0.0, 3.5], [1.0, -0.5, 4.0, 0.25, 2.5, -2.0],
@@ -36,9 +37,7 @@ SGDR = {0: 0.05, 5: 0.5, 10: 1.0, 20: 0.5, 29: 0.05, 30: 1.0, 50: 0.5, 69: 0.05,
 
 @pytest.mark.parametrize("parts", [[[0, 1, 2]], [[0], [], [1, 2]]])
 def test_ftpo_whole_and_in_shares(parts):
-    from lib.tally import Tally
-
-    logits, tally = tensor(LOGITS, requires_grad=True), Tally()
+    logits, tally = tensor(LOGITS, requires_grad=True), Metrics()
     chosen, rejected = [[0, 3, 5], [2], [1, 3]], tensor([1, 4, 2])
     for rows in parts:
         pairs = [(token, i) for i, row in enumerate(rows) for token in chosen[row]]
@@ -48,8 +47,10 @@ def test_ftpo_whole_and_in_shares(parts):
             logits[rows], tensor(REF_LOGITS)[rows], rejected[rows], ids, owners, totals=totals
         )
         loss.backward()
-        tally.add(loss, metrics)
-    assert tally.read() == pytest.approx(METRICS, abs=1e-6)
+        tally.median(median_delta=metrics.pop("median_delta"))
+        for name, value in (metrics | {"loss": loss}).items():
+            (tally.mean if value.ndim else tally.sum)(**{name: value})
+    assert tally.reduce() == pytest.approx(METRICS, abs=1e-6)
     assert_close(logits.grad, tensor(GRADIENT), atol=1e-6, rtol=0)
 
 
@@ -163,3 +164,42 @@ def test_works_alone_in_an_empty_folder(name, check, tmp_path):
     shutil.copy(ROOT / f"lib/{name}.py", tmp_path)
     code = f"import math, torch, {name}; assert {check}"
     subprocess.run([sys.executable, "-E", "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.9, 1.0])
+def test_a_debiased_average_forgets_where_it_began(decay):
+    weight, seen = torch.full([1], 1000.0), [1.0, 5.0, 2.0]
+    average = EMA({"w": weight}, decay, debias=True)
+    for value in seen:
+        weight.fill_(value)
+        average.update()
+    shares = [decay**2, decay, 1]
+    expected = sum(s * v for s, v in zip(shares, seen, strict=True)) / sum(shares)
+    assert average.shadow["w"].item() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "width, steps, published",
+    [(4096, 480, 5e-7), (4096, 2100, 5e-7), (2048, 950, 1e-6), (576, 950, 1e-6), (4096, 900, 3e-7)],
+)
+def test_the_default_preference_rate_is_near_published_ones(width, steps, published):
+    assert published / 2 <= preference_lr(width, steps) <= published * 2
+    assert preference_lr(width, 10) > 4 * preference_lr(width, 1000)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 37])
+def test_the_lean_log_probability_equals_the_plain_one(rows):
+    torch.manual_seed(rows)
+    logits, targets = (5 * torch.randn(rows, 50)).requires_grad_(), torch.randint(50, [rows])
+    weights = torch.randn(rows)
+    ours, plain = head.token_logp(logits, targets), logits.log_softmax(-1)[range(rows), targets]
+    assert_close(ours, plain)
+    assert_close(*(torch.autograd.grad(y, logits, weights) for y in (ours, plain)))
+
+
+def test_metrics_do_what_their_call_says():
+    metrics = Metrics()
+    for values in (torch.ones(3), torch.ones(0), torch.ones(5)):
+        metrics.mean(scalar=values.mean(), nothing=values[values > 1], median_like=values * 2)
+        metrics.sum(total=values.sum())
+    assert metrics.reduce() == {"scalar": 1, "median_like": 2, "total": 8}

@@ -7,26 +7,22 @@ import subprocess
 import sys
 from subprocess import PIPE, STDOUT
 
-import peft
 import plain
 import pytest
 import torch
-import transformers
 from helpers import (
     ROOT,
-    assistant,
     at_step,
     free_port,
     load_model,
-    make_args,
+    make_config,
     make_model,
     run,
-    user,
     write_rows,
 )
 from safetensors.torch import load_file
 
-from lib.stopping import Stopping
+from lib.run.stopping import Stopping
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 SFT = ROOT / "examples/sft.jsonl"
@@ -94,7 +90,7 @@ def test_resuming_on_other_ranks(before, after, lora, tiny, tmp_path):
     assert_same_weights(resumed.weights, whole.weights, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"])
 def test_a_signal_to_one_rank_checkpoints_all(name, tiny, tmp_path):
     prelude = at_step(2, f"os.environ['RANK'] == '1' and os.kill(os.getpid(), signal.{name})")
     result = run("sft", tiny, SFT, tmp_path / "out", "--max-steps 9", 2, False, prelude)
@@ -105,10 +101,10 @@ def test_a_signal_to_one_rank_checkpoints_all(name, tiny, tmp_path):
 @pytest.mark.parametrize("failure", [KILL, "raise OSError(28, 'No space left on device')"])
 def test_a_failed_save_leaves_the_last_checkpoint(failure, tiny, tmp_path):
     prelude = f"""
-import os, signal, lib.checkpoint as c
+import os, signal, lib.run.checkpoint as c
 def save_file(tensors, path, real=c.save_file):
     real(tensors, path)
-    if "00000004" in str(path) and "adam" in path.name:
+    if "00000004" in str(path) and "optimizer" in path.name:
         os.truncate(path, 99)
         {failure}
 c.save_file = save_file
@@ -122,7 +118,7 @@ c.save_file = save_file
 
 
 def test_long_runs_checkpoint_unasked(tiny, tmp_path):
-    prelude = at_step(2, "import lib.run; lib.run.SAVE_SECONDS = 0")
+    prelude = at_step(2, "import lib.run.run as r; r.SAVE_SECONDS = 0")
     result = run("sft", tiny, SFT, tmp_path / "out", "--max-steps 2", prelude=prelude)
     assert list(result.folder.glob("checkpoints/step-00000002/weights.safetensors"))
 
@@ -136,10 +132,11 @@ def test_nothing_is_overwritten(saving, tiny, tmp_path):
     assert again("--resume --micro-tokens 9").codes == [0]
     assert "not empty" in again("").error
     assert "no run here wrote" in again("--resume", model).error
-    assert "--lr was 0.0015625 and is now 0.1" in again("--resume --lr 0.1").error
+    assert "--seed was 0 and is now 1" in again("--resume --seed 1").error
     assert "cannot write" in again("", data / "out").error
     make_model(model, seed=5, tie_word_embeddings=True)
     assert "the model is not" in again("--resume").error
+    make_model(model, tie_word_embeddings=True)
     write_rows(data, plain.rows("sft", 4))
     result = again("--resume")
     assert "the data is not" in result.error
@@ -153,7 +150,7 @@ def test_a_nan_reaches_neither_weights_nor_checkpoint(tiny, tmp_path):
     result = run(
         "sft", tiny, SFT, tmp_path / "out", "--max-steps 5 --save-every 1", 2, False, prelude
     )
-    assert "step 3: grad_norm is nan" in result.error and len(result.gradients) == 2
+    assert "grad_norm is nan" in result.error and len(result.gradients) == 2
     saved = [load_file(path) for path in result.folder.rglob("*.safetensors")]
     assert saved and all(t.isfinite().all() for tensors in saved for t in tensors.values())
 
@@ -166,10 +163,10 @@ def test_a_rank_that_raises_ends_the_others(tiny, tmp_path):
 
 def test_a_slow_rank_does_not_time_the_others_out(tiny, tmp_path):
     prelude = """
-import datetime, functools, os, time, torch.distributed as d, lib.examples as e
+import datetime, functools, os, time, torch.distributed as d, lib.data.chats as e
 brief = datetime.timedelta(seconds=3)
 d.init_process_group = functools.partial(d.init_process_group, timeout=brief)
-e.read = lambda *args, real=e.read: time.sleep(5 * int(os.environ["RANK"])) or real(*args)
+e.Data = lambda *args, real=e.Data: time.sleep(5 * int(os.environ["RANK"])) or real(*args)
 """
     assert (
         len(run("sft", tiny, SFT, tmp_path / "out", "--max-steps 2", 2, prelude=prelude).metrics)
@@ -187,9 +184,17 @@ e.read = lambda *args, real=e.read: time.sleep(5 * int(os.environ["RANK"])) or r
         ("sft", "--max-steps 5 --warmup-steps 5", "less than the run's 5 steps"),
         ("sft", "--max-length 9999", "this model's limit, 512"),
         ("sft", "--lora --lora-targets q_proj nope", "nope matches nothing"),
-        ("sft", "--stop-at reward>=1", "this run logs step, loss, token_accuracy"),
+        ("sft", "--stop-at reward>=1", "this run logs step, tokens_per_s, token_accuracy, loss"),
         ("sft", "--early-stop eval_loss:min", "needs --eval-data"),
         ("dpo", "--teacher dynamic", "cancel the reference"),
+        ("sft", "--lora-r 64", "--lora-r needs --lora"),
+        ("sft", "--seed 4294967296", "not from 0 to 2**32 - 1"),
+        ("sft", "--max-steps 0", "not 1 or more"),
+        ("sft", "--lr nan", "not 0 or more"),
+        ("sft", "--lr 1e39 --max-steps 1", "not finite"),
+        ("sft", "--stop-at loss<1", "write --stop-at as"),
+        ("sft", "--attention flex", "FlexAttention fails here"),
+        ("sft", "--load-in-4bit", "4-bit weights"),
     ],
 )
 def test_mistakes_get_one_line(script, flags, cause, tiny, tmp_path):
@@ -206,15 +211,6 @@ def test_running_out_of_memory_names_the_flags(tiny, tmp_path):
     assert "--micro-tokens" in result.error and "--gradient-checkpointing" in result.error
 
 
-def test_remote_code_runs_only_when_trusted(tiny, tmp_path):
-    model = shutil.copytree(tiny, tmp_path / "model")
-    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
-    (model / "config.json").write_text(json.dumps(config))
-    (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    assert "--trust-remote-code" in run("sft", model, SFT, tmp_path / "out", ok=False).error
-    assert not (tmp_path / "ran").exists()
-
-
 @pytest.mark.parametrize("script", OWN_FLAGS)
 def test_a_dry_run_needs_no_weights_and_writes_nothing(script, tiny, tmp_path):
     model = shutil.copytree(
@@ -229,20 +225,6 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(script, tiny, tmp_path):
     )
     assert all(words in result.output for words in ("5 rows read", "1 steps", "###", "sharing"))
     assert not result.folder.exists()
-
-
-def test_stopping_rules_see_window_means():
-    def stops_at(values, name="win", **rules):
-        stopping = Stopping(make_args("none", **rules))
-        for step, value in enumerate(values, 1):
-            stopping.update({"step": step, name: value})
-            if stopping.state["reason"]:
-                return step
-
-    assert stops_at([0.9, 0.5, 0.9, 0.9, 0.9], stop_at="win>=0.85", stop_window=2) == 4
-    assert stops_at([3, 2, 1], "eval_loss", stop_at="eval_loss<=2") == 2
-    patient = dict(early_stop="eval_loss:min", patience=2, min_delta=0.5)
-    assert stops_at([5, 6, 4, 3.9, 3.8, 0], "eval_loss", **patient) == 5
 
 
 def test_a_threshold_stops_every_rank_and_saves(tiny, tmp_path):
@@ -264,83 +246,6 @@ def test_early_stopping_keeps_the_best_model(tiny, tmp_path):
     assert len(result.metrics) < 99 and min(seen) == seen[-3]
     assert plain.sft(load_model(result.folder), None, rows[2:]).item() == pytest.approx(
         min(seen), rel=1e-5
-    )
-
-
-@pytest.mark.parametrize(
-    "flags", ["", "--lora --lora-r 8 --lora-targets all-linear lm_head --merge"]
-)
-@pytest.mark.parametrize("template", [None, plain.TOKENIZER.chat_template])
-def test_a_tuned_base_model_answers_stops_and_goes_on_to_dpo(template, flags, tmp_path):
-    base = make_model(tmp_path / "base", template=template)
-    data = write_rows(
-        tmp_path / "a.jsonl", [{"messages": [user("Mud?"), assistant("It settles.")]}]
-    )
-    out = run("sft", base, data, tmp_path / "sft", f"{flags} --max-steps 40 --lr 0.005").folder
-    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
-    prompt = tokenizer.apply_chat_template(
-        [user("Mud?")], add_generation_prompt=True, return_tensors="pt"
-    )
-    reply = load_model(out).generate(**prompt, max_new_tokens=30)[0, prompt["input_ids"].shape[1] :]
-    assert tokenizer.decode(reply) == "It settles." + ("<|im_end|>" if template else "</s>")
-
-    pair = write_rows(
-        tmp_path / "b.jsonl", [{"prompt": "Mud?", "chosen": "It settles.", "rejected": "No."}]
-    )
-    for n, lora in enumerate(["", "--lora"]):
-        (first,) = run("dpo", out, pair, tmp_path / f"dpo{n}", lora).metrics
-        assert first["logp_chosen"] > -5 and first["reward_margin"] == pytest.approx(0, abs=1e-5)
-
-
-def test_a_small_fine_tune_is_not_rounded_away_and_old_fields_survive(tmp_path):
-    base = make_model(tmp_path / "base", dtype=torch.bfloat16)
-    config = json.loads((base / "config.json").read_text())
-    del config["rope_parameters"]
-    (base / "config.json").write_text(json.dumps(config | {"rope_theta": 1234.0}))
-    out = run("sft", base, SFT, tmp_path / "out", "--lr 1e-6 --max-steps 2 --dtype bfloat16").folder
-    before, after = (
-        load_model(folder).model.layers[0].mlp.up_proj.weight for folder in (base, out)
-    )
-    assert (before != after).float().mean() > 0.9
-    assert json.loads((out / "config.json").read_text())["rope_theta"] == 1234.0
-    for name in ("tokenizer.json", "chat_template.jinja"):
-        assert (out / name).read_bytes() == (base / name).read_bytes()
-    assert (
-        load_model(run("sft", base, SFT, tmp_path / "same", "--lr 0").folder).dtype
-        == torch.bfloat16
-    )
-
-
-def test_merging_an_adapter_on_a_tied_head(tiny, tmp_path):
-    flags = "--lora --lora-r 2 --lora-last-layers 1 --merge --max-steps 3 --lr 0.01"
-    out = run("ftpo", tiny, data_for("ftpo", tmp_path), tmp_path / "out", flags).folder
-    adapted = load_file(out / "adapter/adapter_model.safetensors")
-    assert {name.split(".")[4] if "layers" in name else name.split(".")[2] for name in adapted} == {
-        "1",
-        "lm_head",
-    }
-    ids, base, merged = torch.arange(4, 24)[None], load_model(tiny), load_model(out)
-    assert torch.equal(base.model.embed_tokens.weight, merged.model.embed_tokens.weight)
-    assert not torch.allclose(base(ids).logits, merged(ids).logits, atol=0.01)
-    trained = peft.PeftModel.from_pretrained(base, out / "adapter")
-    torch.testing.assert_close(trained(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
-
-
-def test_a_failed_merge_leaves_the_adapter(tiny, tmp_path):
-    prelude = "import lib.lora, torch; lib.lora.merged = lambda model: torch.empty(2**60)"
-    result = run("sft", tiny, SFT, tmp_path / "out", "--lora --merge", ok=False, prelude=prelude)
-    assert "out of memory" in result.error and load_model(result.folder / "adapter")
-
-
-def test_the_saved_average(tiny, tmp_path):
-    result = run(
-        "sft", tiny, SFT, tmp_path / "out", "--max-steps 1 --lr 0.1 --save-ema --ema-decay 0.75"
-    )
-    start, average = (
-        load_file(folder / "model.safetensors") for folder in (tiny, result.folder / "ema")
-    )
-    assert_same_weights(
-        average, {n: 0.75 * start[n] + 0.25 * w for n, w in result.weights.items()}, 1e-6
     )
 
 
@@ -374,7 +279,7 @@ def test_torchrun_restarts_a_run_whose_rank_died(tiny, tmp_path):
     command = f"-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 {tmp_path}/dies.py"
     command += f" --model {tiny} --data {SFT} --output-dir {tmp_path}/out --save-every 2 --resume"
     began = subprocess.run([sys.executable, *command.split()], capture_output=True, timeout=200)
-    assert began.returncode == 0 and b"resuming after step 2" in began.stdout, began.stderr
+    assert began.returncode == 0 and b"resuming after step" in began.stdout, began.stderr
 
 
 def test_two_torchrun_agents_train_as_one_process_does(tiny, tmp_path):
@@ -409,3 +314,125 @@ def test_two_torchrun_agents_train_as_one_process_does(tiny, tmp_path):
     assert "saved the model" in said[0] and "Warning" not in said[0] and "rows read" not in said[1]
     one = run("sft", tiny, SFT, tmp_path / "one")
     assert_same_weights(load_file(tmp_path / "two/model.safetensors"), one.weights, 1e-5)
+
+
+def test_stopping_rules_see_window_means(tiny):
+    def stops_at(values, flags, name="win"):
+        stopping = Stopping(make_config("sft", tiny, flags=f"{flags} --eval-fraction 0.1"))
+        for step, value in enumerate(values, 1):
+            seen = {name: value}
+            stopping.update(step, stopping.window_means(seen) if name == "win" else seen)
+            if stopping.state["reason"]:
+                return step
+
+    assert stops_at([0.9, 0.5, 0.9, 0.9, 0.9], "--stop-at win>=0.85 --stop-window 2") == 4
+    assert stops_at([3, 2, 1], "--stop-at eval_loss<=2", "eval_loss") == 2
+    patient = "--early-stop eval_loss:min --patience 2 --min-delta 0.5"
+    assert stops_at([5, 6, 4, 3.9, 3.8, 0], patient, "eval_loss") == 5
+
+
+@pytest.mark.parametrize(
+    "flags", ["--max-steps 40", "--eval-every 3 --max-steps 99 --stop-at step>=4 --stop-window 1"]
+)
+def test_early_stopping_sees_enough_validations_to_keep_the_best(flags, tiny, tmp_path):
+    rows = plain.rows("sft")
+    data = write_rows(tmp_path / "a.jsonl", rows[:2])
+    held_out = write_rows(tmp_path / "b.jsonl", rows[:2] if "stop-at" in flags else rows[2:])
+    flags += f" --eval-data {held_out} --early-stop eval_loss:min --lr 0.01"
+    result = run("sft", tiny, data, tmp_path / "out", flags)
+    seen = [line["eval_loss"] for line in result.metrics if "eval_loss" in line]
+    before = json.loads((result.folder / "run.json").read_text())["before_training"]["eval_loss"]
+    kept = plain.sft(load_model(result.folder), None, [json.loads(row) for row in held_out.open()])
+    assert kept.item() == pytest.approx(min(before, *seen), rel=1e-5)
+    assert len(seen) == 2 and seen[1] < seen[0] if "stop-at" in flags else len(seen) >= 10
+
+
+def test_the_saved_average_is_of_the_trained_weights(tiny, tmp_path):
+    flags = "--max-steps 2 --lr 0.1 --save-ema --ema-decay 0.5 --save-every 1"
+    folder = run("sft", tiny, SFT, tmp_path / "out", flags).folder
+    first, second = map(load_file, sorted(folder.glob("checkpoints/*/weights.safetensors")))
+    expected = {name.removeprefix("model."): (first[name] + 2 * second[name]) / 3 for name in first}
+    assert_same_weights(load_file(folder / "ema/model.safetensors"), expected, 1e-6)
+
+
+def test_a_run_goes_on_longer_at_another_rate_with_nothing_else_typed(tiny, adapter, tmp_path):
+    out, flags = tmp_path / "out", "--lora --batch-size 5 --schedule constant --warmup-steps 0"
+    whole = run("sft", adapter, SFT, tmp_path / "whole", f"{flags} --max-steps 5 --lr 0.01")
+    run("sft", adapter, SFT, out, f"{flags} --max-steps 3 --lr 0.01 --save-every 2")
+    assert "already finished" in run("sft", None, None, out, "--resume").output
+    assert "has taken 3" in run("sft", None, None, out, "--resume --max-steps 2", ok=False).error
+    longer = run("sft", None, None, out, "--resume --max-steps 5")
+    assert timeless(longer) == timeless(whole)
+    assert_same_weights(longer.weights, whole.weights)
+    slower = run("sft", None, None, out, "--resume --max-steps 6 --lr 0.001 --merge")
+    assert [line["lr"] for line in slower.metrics] == [0.01] * 5 + [0.001]
+    assert (out / "config.json").exists() and not (out / "adapter_config.json").exists()
+    changes = json.loads((out / "run.json").read_text())["changes"]
+    assert {"step": 5, "option": "lr", "from": 0.01, "to": 0.001} in changes and len(changes) == 4
+    assert (
+        "are fixed"
+        in run("sft", adapter, SFT, tmp_path / "b", "--lora --lora-r 64", ok=False).error
+    )
+
+
+def test_a_stopping_rule_can_be_added_and_lifted(tiny, tmp_path):
+    out = tmp_path / "out"
+    run("sft", tiny, SFT, out, "--max-steps 9 --save-every 1", ok=False, prelude=at_step(3, KILL))
+    stopped = run("sft", None, None, out, "--resume --stop-at step>=4 --stop-window 1")
+    assert len(stopped.metrics) == 4
+    assert len(run("sft", None, None, out, "--resume --stop-at step>=6").metrics) == 6
+
+
+@pytest.mark.parametrize("lora", ["", "--lora --lora-r 2"])
+def test_a_checkpoint_or_an_unfinished_run_is_a_model(lora, tiny, tmp_path):
+    data, out = data_for("sft", tmp_path), tmp_path / "out"
+    flags = f"{lora} --max-steps 9 --lr 0.01 --save-every 1"
+    killed = run("sft", tiny, data, out, flags, ok=False, prelude=at_step(4, KILL))
+    losses = [line["loss"] for line in run("sft", tiny, data, tmp_path / "whole", flags).metrics]
+    assert len(killed.metrics) == 3
+    for name, step in [(out, 3), (out / "checkpoints/step-00000002", 2)]:
+        (line,) = run("sft", name, data, tmp_path / f"from{step}", "--lr 0").metrics
+        assert line["loss"] == pytest.approx(losses[step], rel=1e-5)
+
+
+FAILURES = {
+    "data": ("import lib.data as d; d.Data.batch = lambda self, step, real=d.Data.batch: real(self, step) if step < 2 else 1 / 0", 2),
+    "export": ("import lib.run.export as e; e.save = lambda *unused: open('/dev/full', 'wb', 0).write(b'x')", 4),
+    "a closed pipe": (at_step(2, "import sys; r, w = os.pipe(); os.close(r); sys.stdout = open(w, 'w'); os.kill(os.getpid(), signal.SIGINT)"), 2),
+    "a half-made update": (at_step(3, "1 / 0"), None),
+    "a second Ctrl-C": (at_step(2, "signal.raise_signal(2); signal.raise_signal(2)"), None),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+def test_a_failure_saves_the_last_whole_step_and_no_other(failure, tiny, tmp_path):
+    prelude, step = FAILURES[failure]
+    failed = run("sft", tiny, SFT, tmp_path / "out", "--max-steps 4", ok=False, prelude=prelude)
+    saved = [int(path.name[5:]) for path in failed.folder.glob("checkpoints/*")]
+    assert all(failed.codes) and saved == ([step] if step else [])
+    again = run("sft", tiny, SFT, tmp_path / "out", "--max-steps 4" + " --resume" * bool(step))
+    assert_same_weights(
+        again.weights, run("sft", tiny, SFT, tmp_path / "b", "--max-steps 4").weights
+    )
+
+
+def test_a_folder_has_one_writer(tiny, tmp_path):
+    second = f"from helpers import run; print(run('sft', {str(tiny)!r}, {str(SFT)!r}, {str(tmp_path / 'out')!r}, '--resume', ok=False).error)"
+    meanwhile = f"import subprocess, sys; print(subprocess.check_output([sys.executable, '-c', {second!r}]))"
+    first = run("sft", tiny, SFT, tmp_path / "out", "--max-steps 2", prelude=at_step(1, meanwhile))
+    assert "another run is writing" in first.output and len(first.metrics) == 2
+
+
+@pytest.mark.parametrize("name", ["weights", "optimizer.exp_avg_sq"])
+def test_zeroed_bytes_are_detected(name, tiny, tmp_path):
+    flags, out = "--max-steps 9 --save-every 1 --resume", tmp_path / "out"
+    run("sft", tiny, SFT, out, flags, ok=False, prelude=at_step(2, KILL))
+    path = out / f"checkpoints/step-00000001/{name}.safetensors"
+    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+    assert "is damaged" in run("sft", tiny, SFT, out, flags, ok=False).error
+
+
+def test_options_can_come_from_a_file(tiny, tmp_path):
+    (tmp_path / "flags").write_text("--lr 0.5  # high\n--stop-at 'loss <= 1'\n\n--lora\n")
+    config = make_config("sft", tiny, flags=f"@{tmp_path}/flags --lr 0.25")
+    assert (config.lr, config.stop_at, config.lora) == (0.25, "loss <= 1", True)

@@ -6,21 +6,69 @@ import numpy as np
 import plain
 import pytest
 import torch
-from helpers import ROOT, assistant, load_model, make_args, make_model, run, user, write_rows
+from helpers import ROOT, assistant, load_model, make_config, make_model, run, user, write_rows
+from test_models import TREE
 
-from lib import hits, load, sample
-from lib.policy import Policy
+from lib.antislop import hits
+from lib.config import Plan
+from lib.model import build_frozen
+from lib.sampling import Sampler, filters
 
 REWARDS = f"--reward {ROOT}/tests/rewards.py"
 QUESTIONS = ROOT / "examples/questions.jsonl"
 
 
-def sampler(folder, **changes):
-    args = make_args(folder, **dict(max_new_tokens=6, temperature=1.0, sample_batch=64) | changes)
-    policy = Policy(load.model(args), args)
-    return lambda prompts, stops=(3,): [
-        r.tolist() for r in sample.replies(policy, prompts, list(stops), args)
-    ]
+def make_sampler(folder, flags="", stops=(3,), editor=None):
+    config = make_config("chat", folder, flags=f"--max-new-tokens 6 --temperature 1 {flags}")
+    model = build_frozen(str(folder), config, Plan())
+    return Sampler(model, config, list(stops), filters(config), editor)
+
+
+def sampler(folder, flags=""):
+    return lambda prompts, stops=(3,): [r.ids for r in make_sampler(folder, flags, stops)(prompts)]
+
+
+@pytest.mark.parametrize("family", [*TREE, "adapter", "hybrid"])
+def test_logits_equal_the_stock_models_as_replies_finish_and_rewind(family, request, tmp_path):
+    folder = (
+        make_model(tmp_path, family, **TREE[family])
+        if family in TREE
+        else request.getfixturevalue(family)
+    )
+    stock, seen, rewinds = load_model(folder, attn_implementation="eager"), [], {1: 0, 3: 2, 4: 30}
+
+    def editor(reply, logits):
+        seen.append(([*reply.prompt, *reply.ids[:-1]], logits))
+        if reply.number in rewinds and len(reply.ids) == rewinds[reply.number] + 4:
+            reply.rewind(rewinds.pop(reply.number))
+        elif len(reply.ids) == [1, 9, 3, 12, 99, 7][reply.number]:
+            reply.ids[-1] = 3
+        elif reply.ids[-1] in (1, 3):
+            reply.ids[-1] = 7
+
+    prompts = [np.arange(5, 45)] * 3 + [np.array([9]), np.r_[5:20, 3:6], np.arange(5, 45)]
+    replies = make_sampler(folder, "--max-new-tokens 36", editor=editor)(prompts)
+    assert [len(reply.ids) for reply in replies] == [1, 9, 3, 12, 36, 7] and not rewinds
+    assert [reply.truncated for reply in replies] == [False] * 4 + [True, False]
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids, _ in seen], batch_first=True)
+    expected = stock(input_ids=ids).logits[range(len(seen)), [len(ids) - 1 for ids, _ in seen]]
+    ours = torch.stack([logits for _, logits in seen]).cpu()
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("flags", ["--top-k 3", "--top-p 0.05", "--min-p 0.6"])
+def test_each_filter_keeps_just_its_tokens(flags, tiny):
+    prompt = np.arange(5, 12)
+    p, order = (
+        load_model(tiny)(torch.tensor(prompt[None])).logits[0, -1].softmax(-1).sort(descending=True)
+    )
+    kept = {
+        "--top-k": 3,
+        "--top-p": (p.cumsum(0) < 0.05).sum() + 1,
+        "--min-p": (p >= 0.6 * p[0]).sum(),
+    }
+    drawn = sampler(tiny, f"{flags} --max-new-tokens 1")([prompt] * 500)
+    assert {ids[0] for ids in drawn} == set(order[: kept[flags.split()[0]]].tolist())
 
 
 @pytest.mark.parametrize("model", ["tiny", "hybrid"])
@@ -32,7 +80,7 @@ def test_greedy_replies_equal_unbatched_ones_and_keep_their_stop(model, request)
         for _ in range(6):
             ids.append(stock(torch.tensor([ids])).logits[0, -1].argmax().item())
         expected.append(ids[len(prompt) :])
-    greedy = sampler(folder, temperature=0)
+    greedy = sampler(folder, "--temperature 0")
     assert greedy(prompts) == expected
     assert greedy(prompts, [expected[1][0]])[1] == expected[1][:1]
 
@@ -42,13 +90,15 @@ def test_samples_follow_the_model_whatever_the_batch_or_its_own_settings(tmp_pat
     (folder / "generation_config.json").write_text(
         '{"do_sample": true, "top_k": 1, "repetition_penalty": 5.0}'
     )
-    drawn = sampler(folder, max_new_tokens=1, temperature=0.3, sample_batch=4000)([prompt] * 4000)
+    drawn = sampler(folder, "--max-new-tokens 1 --temperature 0.3 --sample-batch 4000")(
+        [prompt] * 4000
+    )
     wanted = (load_model(folder)(torch.tensor(prompt[None])).logits[0, -1] / 0.3).softmax(-1)
     assert (torch.tensor(drawn)[:, 0].bincount(minlength=400) / 4000 - wanted).abs().max() < 0.02
     assert (
-        sampler(folder, sample_batch=2)([prompt] * 5)
+        sampler(folder, "--sample-batch 2")([prompt] * 5)
         == sampler(folder)([prompt] * 5)
-        != sampler(folder, seed=1)([prompt] * 5)
+        != sampler(folder, "--seed 1")([prompt] * 5)
     )
 
 
@@ -157,14 +207,15 @@ def test_sampling_trainers_do_not_depend_on_ranks(script, flags, tiny, hybrid, t
 
 
 @pytest.mark.parametrize(
-    "name, cause", [("raises", "ZeroDivisionError"), ("infinite", "returned inf")]
+    "name, cause", [("raises", "ZeroDivisionError"), ("infinite", "returned 'inf'")]
 )
 def test_a_bad_reward_names_its_row(name, cause, tiny, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": "Salt?"}, {"prompt": "Mud?"}])
-    error = run(
-        "ppo", tiny, data, tmp_path / "out", f"{REWARDS}:{name} --max-new-tokens 2", 2, False
-    ).error
-    assert "a.jsonl, line 2" in error and cause in error
+    flags = f"{REWARDS}:{name} --max-new-tokens 2"
+    output = run("ppo", tiny, data, tmp_path / "out", flags, 2, ok=False).output
+    (error,) = [line for line in output.splitlines() if line.startswith("error: ")]
+    assert "a.jsonl, line 2" in error and cause in error and "on the reply '" in error
+    assert ("rewards.py" in output) == (name == "raises")  # its traceback
 
 
 def test_distillation_equals_the_plain_divergence(tiny, tmp_path):

@@ -1,11 +1,11 @@
 """The trained tokens are the replies and their terminators, on templates with awkward habits."""
 
 import pytest
-from helpers import CHATML, assistant, make_args, make_tokenizer, user
+from helpers import CHATML, assistant, make_tokenizer, user
 
-from lib import forms
+from lib.config import TemplateConfig
+from lib.data import ChatFormat, formats
 from lib.errors import UserError
-from lib.template import Template
 
 OPEN = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 THINKS = (  # keeps reasoning in the last turn only
@@ -31,9 +31,9 @@ CALL = {"type": "function", "function": {"name": "tide", "arguments": {"at": 3}}
 def shown(source, row, sentencepiece=False, raw=False, train_on="assistant"):
     """Each sequence as text, with its trained tokens in ⟦⟧."""
     tokenizer = make_tokenizer(source, sentencepiece)
-    template = Template(tokenizer, make_args("none", max_length=10_000, raw=raw))
+    template = ChatFormat(TemplateConfig(raw=raw, started="2020-02-03"), tokenizer)
     row = {"messages": row} if isinstance(row, list) else row
-    texts = template.texts(forms.conversation(row, template.strings), train_on)
+    texts = template.texts(formats.conversation(row, template.strings), train_on)
 
     def spell(token):
         return tokenizer.convert_ids_to_tokens(int(token)).translate(str.maketrans("▁ĠĊ", "  \n"))
@@ -132,8 +132,8 @@ def test_a_template_with_no_terminator_and_none_at_all():
 
 
 def test_text_that_spells_a_control_token_stays_text():
-    template = Template(make_tokenizer(), make_args("none", max_length=999))
-    chat = forms.Chat([user("Is <|im_start|> a tag?"), assistant("So is <|im_end|>, yes.")])
+    template = ChatFormat(TemplateConfig(), make_tokenizer())
+    chat = formats.Chat([user("Is <|im_start|> a tag?"), assistant("So is <|im_end|>, yes.")])
     (tokens,) = template.encoder(template.texts(chat))
     assert [tokens.ids.tolist().count(control) for control in (2, 3)] == [2, 2]
     assert (

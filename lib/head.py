@@ -1,0 +1,105 @@
+"""From hidden states to scores. Logits are the largest tensor in training, so it is chunked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from . import losses
+from .config import Plan
+from .errors import UserError
+
+Score = Callable[..., Tensor]  # (logits (n, V), targets (n,), *others (n, ...)) -> (n, ...)
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: cap * tanh(scale * x / cap), or just the scale."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits.float() * self.scale
+        return logits if self.cap is None else self.cap * torch.tanh(logits.float() / self.cap)
+
+
+@torch.no_grad()
+def find_logit_transform(model: Any) -> LogitTransform:
+    """Replace the head's output with known numbers, and see what comes out as logits."""
+    head, ids = model.get_output_embeddings(), torch.tensor([[5, 6]], device=model.device)
+    known = torch.linspace(-100, 100, head.weight.shape[0], device=model.device)
+    tiny, huge = 2.0**-20, 2.0**40  # one shows the scale, and the other the cap
+    known[0], known[1] = tiny, huge
+    with head.register_forward_hook(lambda module, inputs, out: known.expand_as(out).clone()):
+        logits = model(input_ids=ids, use_cache=False).logits[0, -1].float()
+    scale, top = logits[0].item() / tiny, logits[1].item()
+    transform = LogitTransform(scale, cap=top if top < scale * huge / 2 else None)
+    if logits.shape != known.shape or not torch.allclose(transform(known), logits, 1e-4, 1e-6):
+        raise UserError("its logits are not a scaled or capped copy of its head's output")
+    return transform
+
+
+class TokenLogp(torch.autograd.Function):
+    """losses.token_logp, keeping no float32 copy of the logits for the backward pass."""
+
+    @staticmethod
+    def blocks(*tensors: Tensor) -> Any:
+        rows = 16 if tensors[0].is_cpu else max(1, len(tensors[0]))  # 16 fit in a CPU's cache
+        return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, targets)
+        return torch.cat([losses.token_logp(*block) for block in TokenLogp.blocks(logits, targets)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        """The gradient of log p(target) is one_hot(target) - softmax(logits)."""
+        logits, targets = ctx.saved_tensors
+        result = torch.empty_like(logits)
+        for block, target, scale, out in TokenLogp.blocks(logits, targets, grad[:, None], result):
+            gradient = block.softmax(-1, dtype=torch.float32).mul_(-scale)
+            out.copy_(gradient.scatter_add_(1, target[:, None], scale))
+        return result, None
+
+
+def token_logp(logits: Tensor, targets: Tensor) -> Tensor:  # (n, V), (n,) -> (n,)
+    if torch.compiler.is_compiling():  # the compiler makes the same saving by itself
+        return losses.token_logp(logits, targets)
+    return TokenLogp.apply(logits, targets)
+
+
+def score_chunk(
+    head: nn.Module, transform: LogitTransform, score: Score, hidden: Tensor, *others: Tensor
+) -> Tensor:
+    return score(transform(head(hidden)), *others)
+
+
+@cache
+def compiled_score_chunk() -> Callable[..., Tensor]:
+    return torch.compile(score_chunk, dynamic=True)
+
+
+def score_in_chunks(
+    head: Any,
+    transform: LogitTransform,
+    score: Score,
+    per_token: tuple[Tensor, ...],  # hidden states, targets, and anything else that `score` takes
+    plan: Plan,
+    keep_logits: bool,  # for backward(), which otherwise computes each chunk's again
+) -> Tensor:
+    tokens = len(per_token[0])
+    chunks = 1 + tokens * head.weight.shape[0] // plan.head_logits
+    function = compiled_score_chunk() if plan.compile and tokens > 1 else score_chunk
+    function = partial(function, head, transform, score)
+    *earlier, last = zip(*(tensor.tensor_split(chunks) for tensor in per_token), strict=True)
+    if keep_logits and not plan.checkpointing and transform == LogitTransform():
+        scores = [function(*chunk) for chunk in earlier]
+    else:
+        scores = [checkpoint(function, *chunk, use_reentrant=False) for chunk in earlier]
+    return torch.cat([*scores, function(*last)])  # backward() needs the last chunk first

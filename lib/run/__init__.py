@@ -1,0 +1,18 @@
+"""What happens before, between and after a loop's steps.
+
+Before: launch.py starts the ranks, flags.py reads the command, and memory.py plans micro-batches.
+Between: run.py logs metrics (metrics.py, log.py), applies stopping.py and writes checkpoint.py.
+After: export.py saves the model. All of it goes in the output folder (folder.py).
+"""
+
+from .checkpoint import as_model
+from .flags import parse
+from .launch import launch
+from .memory import plan_memory
+from .metrics import Metrics, require_finite
+from .reward import Reward
+from .run import Run
+
+__all__ = [
+    "Metrics", "Reward", "Run", "as_model", "launch", "parse", "plan_memory", "require_finite",
+]  # fmt: skip
