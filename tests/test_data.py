@@ -1,29 +1,19 @@
-"""Files, forms of row, truncation, counts, splits and order."""
+# ruff: noqa: F401, F811
+"""Formats of row, truncation, counts, splits, order and the token cache."""
 
 import json
 import sys
 from collections import Counter
-from functools import partial
 
 import numpy as np
 import pytest
 from helpers import ROOT, assistant, make_config, make_model, make_tokenizer, user, write_rows
+from reading import build, texts
 
-from lib.data import (
-    Encoder,
-    corpus,
-    files,
-    read_chats,
-    read_corpus,
-    read_ftpo_rows,
-    read_pairs,
-    read_prompts,
-)
-from lib.data.tokens import marked
+from lib.data import Encoder, corpus, files, read_corpus
+from lib.data.dataset import Source
 from lib.errors import UserError
 
-READ = {"sft": read_chats, "dpo": read_pairs, "ftpo": read_ftpo_rows, "seq": read_corpus}
-READ["distill"] = partial(read_prompts, max_new_tokens=9)
 SYSTEM = {"role": "system", "content": "Hush."}
 PAST = [user("Hi"), assistant("Hello"), user("Well?")]
 SHARE_GPT = [
@@ -31,19 +21,6 @@ SHARE_GPT = [
 ]
 HH = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Well?\n\nAssistant:"
 GOOD, BAD = "It is high.", "It is low."
-
-
-@pytest.fixture
-def build(tiny, tmp_path):
-    def build(script, rows, flags="", **arguments):
-        path = write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
-        return READ[script](make_config(script, tiny, path, flags=flags), **arguments)
-
-    return build
-
-
-def texts(data):
-    return [[marked(s, data.tokenizer) for s in example.sequences] for example in data.train]
 
 
 @pytest.mark.parametrize(
@@ -112,11 +89,6 @@ def test_forms_of_pair(build, row):
 def test_forms_of_chat(build, row):
     expected = texts(build("sft", [{"messages": [SYSTEM, user("A\n\nB"), assistant(GOOD)]}]))
     assert texts(build("sft", [row], "--columns ask=prompt answer=completion")) == expected
-
-
-def test_a_field_that_is_not_rendered_is_reported(build):
-    data = build("sft", [{"prompt": "Sum it up", "passage": "Mud settles.", "completion": 7}])
-    assert data.counts["data"]["changed"] == {"with the field passage unused": 1}
 
 
 def test_ftpo_strings_keep_their_space_under_sentencepiece():
@@ -210,7 +182,6 @@ def test_the_missing_package_is_named(build, monkeypatch):
         (b'[{"prompt": "a", "completion": "b"}, 7]', "row 2: a row must be an object"),
         (b'{"prompt": "a", "completion": [7]}', "line 1: completion must be"),
         (b'{"messages": [{"role": "bard", "content": "a"}]}', "line 1: a message's role"),
-        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1.*text parts"),
         (b'{"prompt": "a", "completion": "\\ud83d"}', "line 1.*surrogates"),
         ('{"prompt": "a"}'.encode("utf-16"), "not UTF-8"),
         (b'{"prompt": "' + b"a" * files.MAX_ROW + b'"}', "line 1: the row has over"),
@@ -325,14 +296,14 @@ def test_windows_lose_no_target_and_cut_no_short_document(build, seed):
 def test_a_text_file_read_in_pieces_has_the_tokens_of_the_whole(
     sentencepiece, tiny, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("lib.data.token_cache.CHUNK", 50)
+    monkeypatch.setattr("lib.data.corpus.CHUNK", 50)
     tokenizer, text = (
         make_tokenizer(sentencepiece=sentencepiece),
         (ROOT / "examples/seq.txt").read_text(),
     )
     (tmp_path / "a.TXT").write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode())
     config = make_config("seq", tiny, tmp_path / "a.TXT")
-    source = corpus.read(config, config.data, tokenizer)
+    source = corpus.read(Source(config.data, []), tokenizer, 64)
     assert source.examples.tokens.tolist() == tokenizer.encode(text) + [1]
 
 
@@ -352,3 +323,50 @@ def test_the_cache_follows_the_data_and_the_tokenizer(tmp_path, capsys):
     spec["model"]["merges"] = [pair for pair in spec["model"]["merges"] if "q" not in pair]
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     assert tokens()[0][0] == 150_000
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "ends.bin", "summary.json"])
+def test_a_damaged_cache_is_rebuilt(build, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    build("seq", [{"text": "zq"}])
+    (path,) = tmp_path.glob(f"plaintune/*/{name}")
+    path.write_bytes(bytes(path.stat().st_size))
+    assert texts(build("seq", [{"text": "zq"}])) == [["z⟦q</s>⟧"]]
+
+
+@pytest.mark.parametrize(
+    "script, row, digest, longest",
+    [
+        ("sft", {"prompt": "z", "completion": "q"}, "8ee63dd7a0e3b847", 3),
+        ("dpo", {"prompt": "z", "chosen": "q", "rejected": "x"}, "f77c55cf803f26a9", 6),
+        (
+            "ftpo",
+            {"prompt_ids": [5, 6], "rejected_token_id": 7, "chosen_ids": [8, 9]},
+            "e5fde1f8ef839167",
+            3,
+        ),
+        ("distill", {"prompt": "z", "Answer": [1, "é"]}, "1ea7a0e853bf0499", 10),
+        ("seq", {"text": "zq"}, "b810457db34209a4", 3),
+    ],
+)
+def test_the_digests_that_version_0_1_stored(build, script, row, digest, longest):
+    data = build(script, [row], "" if script in ("seq", "ftpo") else "--raw")
+    assert (data.digest[-16:], data.longest) == (digest, longest)
+
+
+def test_the_source_digest_follows_the_files_and_not_their_reading(build):
+    row = {"prompt": "z", "completion": "q"}
+    first, raw, other = build("sft", [row]), build("sft", [row], "--raw"), build("sft", [row] * 2)
+    assert first.digest != raw.digest
+    assert first.source_digest == raw.source_digest != other.source_digest
+
+
+def test_a_fraction_of_an_epoch_is_counted_exactly(build):
+    rows = [{"prompt": "z", "completion": "q"}] * 100
+    assert build("sft", rows, "--batch-size 1 --epochs 1.1").steps == 110
+
+
+def test_a_cut_ftpo_context_keeps_its_bos(build):
+    row = {"prompt_ids": [0, 5, 6, 7, 8], "rejected_token_id": 9, "chosen_ids": [10]}
+    (sequence,) = build("ftpo", [row], "--max-length 3").train[0].sequences
+    assert (sequence.ids.tolist(), sequence.count) == ([0, 7, 8, 9], 1)

@@ -1,10 +1,17 @@
 """The trained tokens are the replies and their terminators, on templates with awkward habits."""
 
+import copy
+import re
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
-from helpers import CHATML, assistant, make_tokenizer, user
+from helpers import CHATML, ROOT, assistant, make_tokenizer, user
 
 from lib.config import TemplateConfig
-from lib.data import ChatFormat, formats
+from lib.data import ChatFormat
+from lib.data.fields import Fields
+from lib.data.messages import Chat
 from lib.errors import UserError
 
 OPEN = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -33,7 +40,7 @@ def shown(source, row, sentencepiece=False, raw=False, train_on="assistant"):
     tokenizer = make_tokenizer(source, sentencepiece)
     template = ChatFormat(TemplateConfig(raw=raw, started="2020-02-03"), tokenizer)
     row = {"messages": row} if isinstance(row, list) else row
-    texts = template.texts(formats.conversation(row, template.strings), train_on)
+    texts = template.texts(template.parser.conversation(Fields(row)), [], train_on)
 
     def spell(token):
         return tokenizer.convert_ids_to_tokens(int(token)).translate(str.maketrans("▁ĠĊ", "  \n"))
@@ -133,8 +140,8 @@ def test_a_template_with_no_terminator_and_none_at_all():
 
 def test_text_that_spells_a_control_token_stays_text():
     template = ChatFormat(TemplateConfig(), make_tokenizer())
-    chat = formats.Chat([user("Is <|im_start|> a tag?"), assistant("So is <|im_end|>, yes.")])
-    (tokens,) = template.encoder(template.texts(chat))
+    chat = Chat([user("Is <|im_start|> a tag?"), assistant("So is <|im_end|>, yes.")])
+    (tokens,) = template.encoder(template.texts(chat, []))
     assert [tokens.ids.tolist().count(control) for control in (2, 3)] == [2, 2]
     assert (
         template.tokenizer.decode(tokens.ids[tokens.trained]) == "So is <|im_end|>, yes.<|im_end|>"
@@ -199,3 +206,39 @@ def test_what_a_template_would_lose_is_an_error(source, chat, cause):
 
 def test_a_template_sees_the_day_that_the_run_began():
     assert shown("{{ strftime_now('%Y-%m') }}" + CHATML, CHAT)[0].startswith("2020-02<|im_start|>")
+
+
+def test_the_count_of_stock_templates_in_the_docs():
+    trl = pytest.importorskip("trl")
+    page = (ROOT / "docs/data.md").read_text()
+    if f"TRL {trl.__version__.rpartition('.')[0]} " not in page:
+        pytest.skip("the docs count the templates of another version of TRL")
+    call = [assistant("", tool_calls=[CALL]), {"role": "tool", "content": "2 m"}]
+    schema = {"type": "object", "properties": {"at": {"type": "integer", "description": "Hour"}}}
+    tool = {"name": "tide", "description": "Height", "parameters": schema}
+    rows = [
+        {"messages": CHAT[:2]},
+        {"messages": CHAT},
+        {"messages": CHAT[:2], "system": "Hush."},
+        {"messages": [CHAT[0], *call, CHAT[1]], "tools": [tool]},
+        {"messages": [CHAT[0], assistant("Yes.", reasoning="Hm.")]},
+    ]
+    paths = Path(trl.__file__).parent.glob("chat_templates/*.jinja")
+    sources = [path.read_text() for path in paths if not path.stem.endswith("_training")]
+    counts, blank = [0] * len(rows), make_tokenizer()
+    for source in sources:
+        tokenizer = copy.deepcopy(blank)
+        tokenizer.chat_template = source
+        tags = re.findall(r"<[|｜][^<>\s]+>|<[\w/]+\|?>|\[/?[A-Z_]+]", source)
+        tokenizer.add_tokens(sorted(set(tags)), special_tokens=True)
+        chat_format = ChatFormat(TemplateConfig(), tokenizer)
+        for i, row in enumerate(rows):
+            with suppress(UserError):
+                texts = chat_format.texts(chat_format.parser.conversation(Fields(row)), [])
+                trained = "".join(
+                    tokenizer.decode(s.ids[s.trained]) for s in chat_format.encoder(texts)
+                )
+                assert "Yes." in trained and "?" not in trained, source
+                counts[i] += 1
+    assert f"{len(sources)} stock templates" in page
+    assert f"| {' | '.join(map(str, counts))} |" in page

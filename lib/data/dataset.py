@@ -3,48 +3,74 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .. import prefix_tree, ranks
 from ..config import BatchConfig
-from ..errors import UserError
+from ..errors import UserError, error_context
+from .fields import Dropped, Fields
+from .files import records, source_digest
 from .tokens import ChosenTokens, Example, Prompt, marked
 
-
-@dataclass
-class Counts:
-    """Rows read = rows kept + rows dropped."""
-
-    kept: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    changed: Counter[str] = field(default_factory=Counter)  # kept, but not whole
-
-    def report(self, paths: list[str]) -> dict[str, Any]:
-        read, name = self.kept + self.dropped.total(), ", ".join(paths)
-        reasons = [f"{n:,} dropped: {reason}" for reason, n in self.dropped.most_common()]
-        reasons += [f"{n:,} {what}" for what, n in self.changed.most_common()]
-        if not self.kept:
-            raise UserError("; ".join([f"{name}: no usable row among {read:,}", *reasons]))
-        ranks.say("\n  ".join([f"{name}: {read:,} rows read, {self.kept:,} kept", *reasons]))
-        return {"read": read} | vars(self)
+T = TypeVar("T")
 
 
-@dataclass
 class Source:
-    """The examples made from --data, or from --eval-data."""
+    """The files of --data, or of --eval-data, and what became of their rows."""
 
     examples: Sequence[Example]
-    counts: dict[str, Any]
     digest: str  # of the tokens, so it changes with the data, the template and the tokenizer
-    source_digest: str  # of the files
-    longest: int  # the most tokens that one forward pass must hold
+    longest: int  # the tokens in the longest sequence
     groups: np.ndarray  # examples with the same number stay on one side of the validation split
     runs: np.ndarray | None = None  # examples with the same number stay together in a shuffle
+
+    def __init__(self, paths: list[str], columns: list[str], own_fields: Sequence[str] = ()):
+        self.paths, self.columns, self.own_fields = paths, columns, own_fields
+        self.dropped: Counter[str] = Counter()  # rows, by reason
+        self.changed: Counter[str] = Counter()  # rows that were kept, but not whole
+        self.files_digest = source_digest(paths, columns)
+
+    @staticmethod
+    def all(config: BatchConfig, own_fields: Sequence[str] = ()) -> list["Source"]:
+        lists = [config.data, config.eval_data] if config.eval_data else [config.data]
+        return [Source(paths, config.columns, own_fields) for paths in lists]
+
+    def parse(
+        self, parse_row: Callable[[Fields], T], paths: Sequence[str] = ()
+    ) -> Iterator[tuple[Fields, T]]:
+        """Parse each row. Count the rows that are dropped, and the fields that go unused."""
+        for path in paths or self.paths:
+            for where, record in records(path, self.columns):
+                row = Fields(record, where)
+                try:
+                    with error_context(where, UnicodeError, RecursionError):
+                        row.set_aside(self.own_fields)
+                        result = parse_row(row)
+                except Dropped as reason:
+                    self.dropped[str(reason)] += 1
+                    continue
+                self.changed.update(row.left_out())
+                yield row, result
+
+    def keep(self, examples: list[Example], groups: np.ndarray) -> None:
+        self.report(kept=len(examples))
+        self.examples, self.groups, self.digest = examples, groups, digest(examples)
+        self.longest = max(len(sequence) for example in examples for sequence in example.sequences)
+
+    def report(self, kept: int) -> None:
+        """Rows read = rows kept + rows dropped."""
+        read, name = kept + self.dropped.total(), ", ".join(self.paths)
+        reasons = [f"{n:,} dropped: {reason}" for reason, n in self.dropped.most_common()]
+        reasons += [f"{n:,} {what}" for what, n in self.changed.most_common()]
+        if not kept:
+            raise UserError("; ".join([f"{name}: no usable row among {read:,}", *reasons]))
+        ranks.say("\n  ".join([f"{name}: {read:,} rows read, {kept:,} kept", *reasons]))
+        self.counts = {"read": read, "kept": kept, "dropped": self.dropped, "changed": self.changed}
 
 
 def digest(examples: Iterable[Example]) -> str:
@@ -91,18 +117,17 @@ class Data:
         """`sources` is that of --data, then that of --eval-data if there is one."""
         self.config, self.tokenizer, self.stops = config, tokenizer, stops
         self.source = sources[0]
-        self.counts = {
-            key: s.counts for key, s in zip(["data", "eval_data"], sources, strict=False)
-        }
+        self.counts = {"data": self.source.counts}
         self.digest = " ".join(source.digest for source in sources)
-        self.source_digest = " ".join(source.source_digest for source in sources)
-        self.longest = max(source.longest for source in sources)
+        self.source_digest = " ".join(source.files_digest for source in sources)
+        self.longest = max(source.longest for source in sources)  # tokens in a forward pass
 
         is_held_out = self.split(config.eval_fraction)
         self.train = Subset(self.source.examples, np.flatnonzero(~is_held_out))
         self.held_out = list(Subset(self.source.examples, np.flatnonzero(is_held_out)))
         if config.eval_data:
             self.held_out = list(sources[1].examples)
+            self.counts["eval_data"] = sources[1].counts
 
         self.steps_per_epoch = math.ceil(len(self.train) / config.batch_size)
         steps = round(config.epochs * self.steps_per_epoch, 6)  # in floats, 1.1 * 100 > 110

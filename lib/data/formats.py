@@ -1,14 +1,15 @@
-"""Every accepted form of row, reduced to one: a Chat, or Plain text that takes no template."""
+"""Every accepted format of row, reduced to a Chat, or to Plain text that takes no template."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from os.path import commonprefix
-from typing import Any, NamedTuple
 
-from ..errors import UserError, error_context
-from .files import Dropped, Record
-from .messages import Message, is_transcript, messages, text, tools, transcript
+from ..errors import UserError
+from . import messages as msg
+from .fields import Dropped, Fields, as_text, decode, is_trained
+from .messages import PREFILL_END, Chat, Message, turn
+from .template import Template, read_settings
 
+CHAT_FIELDS = ("messages", "conversations")
 PROMPTS = "messages; conversations; instruction; prompt"
 CHATS = "messages; conversations; instruction + output; prompt + completion; chosen + rejected"
 PAIRS = (
@@ -17,166 +18,188 @@ PAIRS = (
 )
 
 
-class Strings(NamedTuple):
-    """How to take a prompt that is a bare string: as a user's turn, or as it stands."""
-
-    raw: bool
-    has_template: bool
-    rendered: Callable[[str], str]  # if the template wrote this text: it, up to its last reply
-
-
-@dataclass
-class Chat:
-    messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    start: int = 0  # the turns before this one are only context
-
-    def last_asked(self) -> int:
-        return max(i for i, message in enumerate(self.messages) if message["role"] == "user")
-
-
 @dataclass
 class Plain:
     prompt: str
     reply: str = ""
 
 
-def unknown(row: Record, accepted: str) -> UserError:
-    return UserError(
-        f"found the fields {', '.join(row) or '(none)'}, but need one of: {accepted}. "
-        "Rename fields with --columns OLD=NEW"
-    )
+def take_turns(row: Fields, name: str) -> str | list[Message]:
+    """A prompt or a reply: text, or messages."""
+    value = msg.decode_messages(row.take(name), name)
+    if name not in CHAT_FIELDS and not isinstance(value, list | dict):
+        return as_text(value, name)
+    return msg.read_messages(value, name)
 
 
-def turn(role: str, content: Any) -> Message:
-    return {"role": role, "content": text(content, f"the {role}'s turn")}
+def take_history(row: Fields) -> list[Message]:
+    history = decode(row.take("history"), "history") or []
+    if msg.is_messages(history):
+        return msg.read_messages(history, "history")
+    if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
+        raise UserError("history must be a list of messages, or of [instruction, reply] pairs")
+    messages = []
+    for asked, reply in history:
+        messages.append(turn("user", as_text(asked, "history")))
+        messages.append(turn("assistant", as_text(reply, "history")))
+    return messages
 
 
-def first(row: Record, *names: str) -> str:
-    """The first of these fields that holds something, or else the first that is there."""
-    present = [name for name in names if name in row]
-    return next((name for name in present if row[name] not in (None, "", [])), [*present, ""][0])
+def take_chat(template: Template, row: Fields, messages: list[Message]) -> Chat:
+    """These messages, with the row's system prompt, tools and template settings."""
+    name = row.first("system", "system_prompt") or "system"
+    system, _ = msg.read_content(row.values.get(name), name)
+    if system.strip() and not (messages and messages[0]["role"] == "system"):
+        messages = [turn("system", system), *messages]
+    if not system.strip() or messages[0]["content"] == system:
+        row.take("system", "system_prompt")
+    tools = [msg.read_tool(tool) for tool in msg.objects(row.take("tools", "functions"), "tools")]
+    settings = read_settings(row.take("chat_template_kwargs"))
+    row.notes += [f"with the template setting {key} unused" for key in template.unread(settings)]
+    return Chat(messages, tools, settings)
 
 
-def context(row: Record, strings: Strings) -> Chat | Plain | None:
-    """All that a row holds outside its reply fields."""
-    if isinstance(row.get("input"), dict):  # OpenAI's preference files nest it
-        row = row | row["input"]
-    name = first(row, "messages", "conversations", "instruction", "prompt", "question", "input")
-    if not name:
-        return None
-    system = text(row.get(first(row, "system", "system_prompt")), "system")
-    opening = [turn("system", system)] if system.strip() else []
-
-    if name in ("messages", "conversations") or isinstance(row[name], list | dict):
-        turns = messages(row[name], name)
-    else:
-        fields = dict.fromkeys([name, "input", "context"])
-        prompt = "\n\n".join(filter(None, (text(row.get(key), key) for key in fields)))
-        if strings.rendered(prompt):
-            return Plain(prompt)
-        if strings.raw or (name == "prompt" and not strings.has_template):
-            return Plain("\n\n".join(filter(None, [system, prompt])))
-        with error_context(
-            "history must be a list of [instruction, reply] pairs", TypeError, ValueError
-        ):
-            for asked, reply in row.get("history") or []:
-                opening += [turn("user", asked), turn("assistant", reply)]
-        unanswered = prompt.rstrip().removesuffix("Assistant:")
-        turns = transcript(unanswered) if is_transcript(prompt) else [turn("user", prompt)]
-    if turns and turns[0]["role"] == "system":
-        opening = []
-    return Chat(opening + turns, tools(row.get("tools") or row.get("functions")))
-
-
-def answered(prompt: Chat | Plain, reply: Any, name: str, strings: Strings) -> Chat | Plain:
-    """The prompt with a reply: a string, messages, or a whole chat that repeats the prompt."""
-    if isinstance(reply, list | dict):
-        after = messages(reply, name)
-    elif isinstance(prompt, Plain):
-        return Plain(prompt.prompt, text(reply, name))
-    elif is_transcript(reply) and (not prompt.messages or reply.startswith("\n\nHuman:")):
-        after = transcript(reply)
-    else:
-        after = [turn("assistant", reply)]
-    if isinstance(prompt, Plain):
-        if strings.rendered(prompt.prompt) and len(after) == 1:
-            return Plain(prompt.prompt, after[0]["content"])
-        prompt = Chat([turn("user", prompt.prompt)])
-
+def join_turns(prompt: Chat, reply: list[Message], row: Fields) -> Chat:
+    """The reply may repeat the end of the prompt, be a whole chat, or continue a prefill."""
     before = prompt.messages
-    overlaps = range(min(len(before), len(after)), 0, -1)
-    repeated = next((n for n in overlaps if before[-n] == after[0] and before[-n:] == after[:n]), 0)
-    if not repeated and after and after[0]["role"] in ("system", "user"):  # a chat of its own
-        before = [m for m in before if m["role"] == "system" != after[0]["role"]]
-    return Chat(before + after[repeated:], prompt.tools, start=len(before))
+    overlaps = range(min(len(before), len(reply)), 0, -1)
+    repeated = next((n for n in overlaps if before[-n:] == reply[:n]), 0)
+    if repeated or not reply:
+        reply = reply[repeated:]
+    elif reply[0]["role"] in ("system", "user"):
+        keeps_system = reply[0]["role"] == "user"
+        before = [m for m in before if m["role"] == "system" and keeps_system]
+        texts = [message["content"].strip() for message in before + reply]
+        if any(message["content"].strip() not in texts for message in prompt.messages):
+            row.notes.append("with the prompt unused, as the reply is a chat with another")
+    elif prompt.has_prefill and reply[0]["role"] == "assistant" and reply[0]["content"].strip():
+        *before, prefill = before
+        content = prefill["content"] + PREFILL_END + reply[0]["content"]
+        reply = [prefill | {"weight": 1} | reply[0] | {"content": content}, *reply[1:]]
+    return Chat(before + reply, prompt.tools, prompt.settings, start=len(before))
 
 
-def split_texts(row: Record, names: tuple[str, str], strings: Strings) -> list[Chat | Plain]:
-    """Two whole texts share a prompt up to their last common speaker, or else word."""
-    shared = commonprefix([row[name] for name in names])
-    before, speaker, _ = shared.rpartition("\n\nAssistant:")
-    prompt = strings.rendered(shared) or before + speaker
-    if not prompt and any(isinstance(row[key], str) and row[key] for key in row.keys() - names):
-        raise unknown(row, PAIRS)  # the prompt may well be in that other field
-    prompt = prompt or shared.rpartition(" ")[0]
-    return [Plain(prompt, row[name][len(prompt) :]) for name in names]
+@dataclass
+class RowParser:
+    template: Template
+    raw: bool  # a string prompt stands as it is
 
+    def context(self, row: Fields) -> Chat | Plain | None:
+        """All that a row holds outside its reply fields."""
+        msg.drop_media(row.unused())
+        nested = row.values.get("input")
+        if isinstance(nested, dict) or (row.first("preferred_output") and str(nested)[:1] == "{"):
+            row.values |= {"input": None} | decode(nested, "input")  # as OpenAI writes it
+        name = row.first(*CHAT_FIELDS, "instruction", "prompt", "question", "input")
+        if name is None:
+            return None
+        prompt = take_turns(row, name)
+        if isinstance(prompt, str):
+            more = [as_text(row.take(key), key) for key in ("input", "context") if key != name]
+            prompt = "\n\n".join(filter(None, [prompt, *more]))
+            if not prompt.strip():
+                row.notes.append("with an empty prompt")
+            if self.template.rendered_prompt(prompt):
+                return Plain(prompt)
+            history = take_history(row)
+            needs_template = history or msg.objects(row.take("tools", "functions"), "tools")
+            if self.raw and needs_template:
+                raise UserError("history and tools need a chat template; leave out --raw")
+            if self.raw or (name == "prompt" and self.template.is_built_in and not needs_template):
+                system, _ = msg.read_content(row.take("system", "system_prompt"), "system")
+                return Plain("\n\n".join(filter(None, [system, prompt])))
+            if msg.is_transcript(prompt):
+                prompt = history + msg.read_transcript(prompt.rstrip().removesuffix("Assistant:"))
+            else:
+                prompt = [*history, turn("user", prompt)]
+        chat = take_chat(self.template, row, prompt)
+        if name == "prompt" and prompt and prompt[-1]["role"] == "assistant":
+            chat.has_prefill = "tool_calls" not in prompt[-1]
+        return chat
 
-def pair(row: Record, strings: Strings) -> list[Chat | Plain]:
-    """[chosen, rejected], with one prompt."""
-    names = ("chosen", "rejected")
-    if "preferred_output" in row:
-        names = ("preferred_output", "non_preferred_output")
-    if not all(name in row for name in names):
-        raise unknown(row, PAIRS)
-    prompt, replies = context(row, strings), [row[name] for name in names]
-    if prompt is None:
-        are_texts = all(isinstance(reply, str) for reply in replies)
-        if are_texts and (strings.raw or not is_transcript(replies[0])):
-            return split_texts(row, names, strings)
-        prompt = context(row | {"messages": []}, strings) or Chat([])
+    def with_reply(self, prompt: Chat | Plain, row: Fields, name: str) -> Chat | Plain:
+        reply = take_turns(row, name)
+        if isinstance(prompt, Plain):
+            if isinstance(reply, str):
+                return Plain(prompt.prompt, reply)
+            if self.template.rendered_prompt(prompt.prompt):
+                if len(reply) != 1 or reply[0] != turn("assistant", reply[0]["content"]):
+                    raise UserError(f"the prompt is already rendered, so {name} must be text")
+                return Plain(prompt.prompt, reply[0]["content"])
+            prompt = Chat([turn("user", prompt.prompt)])
+        if isinstance(reply, list):
+            return join_turns(prompt, reply, row)
+        if msg.is_transcript(reply) and (not prompt.messages or reply.startswith("\n\nHuman:")):
+            return join_turns(prompt, msg.read_transcript(reply), row)
+        return join_turns(prompt, [turn("assistant", reply)], row)
 
-    chosen, rejected = (answered(prompt, row[name], name, strings) for name in names)
-    if isinstance(chosen, Chat) and isinstance(rejected, Chat):
-        sides = chosen.messages, rejected.messages
-        start = len(commonprefix([[str(message) for message in side] for side in sides]))
-        start -= sides[0] == sides[1]  # SFT can still use the reply
-        if any(m["role"] != "assistant" for side in sides for m in side[start : start + 1]):
-            raise Dropped("the two sides have different prompts")
-        chosen.start = rejected.start = start
-    return [chosen, rejected]
+    def split_texts(self, row: Fields, texts: list[str]) -> list[Chat | Plain]:
+        """Two whole texts share a prompt up to their last common speaker, or else word."""
+        shared = commonprefix(texts)
+        before, speaker, _ = shared.rpartition("\n\nAssistant:")
+        prompt = self.template.rendered_prompt(shared) or before + speaker
+        if not prompt and any(isinstance(row.values[name], str) for name in row.unused()):
+            raise row.unknown_format(PAIRS)  # the prompt may well be in that other field
+        prompt = prompt or shared.rpartition(" ")[0]
+        return [Plain(prompt, text[len(prompt) :]) for text in texts]
 
+    def pair(self, row: Fields) -> list[Chat | Plain]:
+        """[chosen, rejected], with one prompt."""
+        names = ["chosen", "rejected"]
+        if "preferred_output" in row.values:
+            names = ["preferred_output", "non_preferred_output"]
+        if not all(name in row.values for name in names):
+            raise row.unknown_format(PAIRS)
+        prompt = self.context(row)
+        if prompt is None:
+            texts = [side for name in names if isinstance(side := take_turns(row, name), str)]
+            if len(texts) == 2 and (self.raw or not msg.is_transcript(texts[0])):
+                return self.split_texts(row, texts)
+            prompt = take_chat(self.template, row, [])
 
-def conversation(row: Record, strings: Strings) -> Chat | Plain:
-    """A row to imitate. Of a pair, that is the chosen side."""
-    if row.get("label") is False:
-        raise Dropped("its label is false")
-    prompt = context(row, strings)
-    chat = prompt.messages if isinstance(prompt, Chat) else []
-    is_chat = first(row, "messages", "conversations")
-    if prompt and is_chat and chat and chat[-1]["role"] == "assistant":
-        return prompt  # whatever else the row holds
-    if prompt and (name := first(row, "completion", "output", "response")):
-        return answered(prompt, row[name], name, strings)
-    if "chosen" in row or "preferred_output" in row:
-        return pair(row, strings)[0]
-    if prompt and is_chat:
+        chosen, rejected = (self.with_reply(prompt, row, name) for name in names)
+        if isinstance(chosen, Chat) and isinstance(rejected, Chat):
+            sides = chosen.messages, rejected.messages
+            start = len(commonprefix([[str(message) for message in side] for side in sides]))
+            if chosen.messages == rejected.messages:
+                start -= 1  # SFT can still use the reply
+            if any(m["role"] != "assistant" for side in sides for m in side[start : start + 1]):
+                raise Dropped("the two sides have different prompts")
+            chosen.start = rejected.start = start
+        return [chosen, rejected]
+
+    def conversation(self, row: Fields) -> Chat | Plain:
+        """A row to imitate. Of a pair, that is the chosen side."""
+        if not is_trained(row, "label", "kto_tag"):
+            raise Dropped("its label is false")
+        prompt = self.context(row)
+        messages = prompt.messages if isinstance(prompt, Chat) and row.first(*CHAT_FIELDS) else []
+        if prompt and messages and messages[-1]["role"] == "assistant":
+            return prompt
+        if prompt and (name := row.first("completion", "output", "response")):
+            return self.with_reply(prompt, row, name)
+        if row.first("chosen", "preferred_output"):
+            chosen, _ = self.pair(row)
+            row.used -= {"rejected", "non_preferred_output"}
+            return chosen
+        if prompt and row.first(*CHAT_FIELDS):
+            return prompt
+        hint = "; for plain text, use train_seq.py" if "text" in row.values else ""
+        raise row.unknown_format(CHATS + hint)
+
+    def question(self, row: Fields) -> Chat | Plain:
+        """A row for the model to answer. A whole reply that it already has is left off."""
+        prompt = self.context(row)
+        if prompt is None and "chosen" in row.values:
+            prompt, _ = self.pair(row)
+            row.used -= {"chosen", "rejected"}
+        if prompt is None:
+            raise row.unknown_format(PROMPTS)
+        if isinstance(prompt, Plain):
+            return Plain(prompt.prompt)
+        if not any(message["role"] == "user" for message in prompt.messages):
+            raise Dropped("no user turn")
+        while not prompt.has_prefill and prompt.messages[-1]["role"] == "assistant":
+            prompt.messages.pop()
+            row.notes.append("with the final reply left off")
         return prompt
-    raise unknown(row, CHATS + ("; for plain text, use train_seq.py" if "text" in row else ""))
-
-
-def question(row: Record, strings: Strings) -> Chat | Plain:
-    """A row for the model to answer. A reply that it already ends with is left off."""
-    prompt = context(row, strings)
-    if prompt is None and "chosen" in row:
-        prompt = pair(row, strings)[0]
-    if prompt is None:
-        raise unknown(row, PROMPTS)
-    if isinstance(prompt, Plain):
-        return Plain(prompt.prompt)
-    while prompt.messages and prompt.messages[-1]["role"] == "assistant":
-        prompt.messages.pop()
-    if not any(message["role"] == "user" for message in prompt.messages):
-        raise Dropped("no user turn")
-    return prompt

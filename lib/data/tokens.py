@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, normalizers
 
 from .. import load
 from ..config import TemplateConfig
-from ..errors import UserError
+from ..errors import UserError, error_context
 
 # A Unicode non-character. Put inside a special token's spelling, it keeps that ordinary text:
 # special tokens are matched first, and the normaliser then removes it.
@@ -97,14 +97,9 @@ def marked(sequence: Tokens, tokenizer: Any) -> str:
 
 
 def load_tokenizer(config: TemplateConfig) -> Any:
-    try:
-        return load.tokenizer(
-            config.model,
-            chat_template=config.chat_template,
-            trust_remote_code=config.trust_remote_code,
-        )
-    except ValueError as error:
-        raise UserError(str(error)) from error
+    template, trust = config.chat_template, config.trust_remote_code
+    with error_context("loading the tokenizer", ValueError):
+        return load.tokenizer(config.model, chat_template=template, trust_remote_code=trust)
 
 
 class Encoder:
@@ -121,14 +116,17 @@ class Encoder:
         self.core.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own])
         usual = tokenizer("a")["input_ids"]
         self.bos: list[int] = usual[: usual.index(self.ids("a")[0])]  # none, for many tokenizers
+        self.start_tokens = {*self.bos, tokenizer.bos_token_id}  # a template may write its own
         self.adds_space = self.core.encode("a").tokens[0][0] in "▁Ġ"
 
     def ids(self, text: str) -> list[int]:
-        return self.core.encode(text).ids
+        return self.core.encode(Text(text).text).ids
 
     def fragment(self, text: str) -> list[int]:
         """The ids in mid-text, without the space that SentencePiece adds at a text's start."""
-        lead = "" if not self.adds_space else "0" if text[:1].isspace() else "\n"  # neither merges
+        if not self.adds_space:
+            return self.ids(text)
+        lead = "0" if text[:1].isspace() else "\n"  # neither merges with what follows
         return self.ids(lead + text)[len(self.ids(lead)) :]
 
     def with_bos(self, ids: list[int]) -> list[int]:
