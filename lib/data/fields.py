@@ -27,7 +27,7 @@ def field_name(key: str) -> str:
 
 
 def is_empty(value: Any) -> bool:
-    return value in (None, "", [], {})
+    return not value and value != 0  # 0 and False are values
 
 
 class Fields:
@@ -47,20 +47,23 @@ class Fields:
 
     def first(self, *names: str) -> str | None:
         """The first of these fields that holds something, or else the first that is there."""
-        present = [name for name in names if name in self.values]
-        for name in present:
-            if not is_empty(self.values[name]):
-                return name
-        return present[0] if present else None
+        present = None
+        for name in names:
+            if name in self.values:
+                if not is_empty(self.values[name]):
+                    return name
+                present = present or name
+        return present
 
     def take(self, *names: str) -> Any:
         """The value under any of these synonyms, or None. One that disagrees stays unused."""
         name = self.first(*names)
         if name is None:
             return None
-        value = self.values[name]
-        self.used.update(n for n in names if n in self.values and self.values[n] == value)
-        return value
+        for synonym in names:
+            if synonym in self.values and self.values[synonym] == self.values[name]:
+                self.used.add(synonym)
+        return self.values[name]
 
     def set_aside(self, names: Sequence[str]) -> None:
         """Hide the fields that the calling script reads itself, from `record`."""

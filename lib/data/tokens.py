@@ -4,7 +4,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from tokenizers import Tokenizer, normalizers
 
 from .. import load
 from ..config import TemplateConfig
-from ..errors import UserError, error_context
+from ..errors import UserError
 
 # A Unicode non-character. Put inside a special token's spelling, it keeps that ordinary text:
 # special tokens are matched first, and the normaliser then removes it.
@@ -98,8 +97,10 @@ def marked(sequence: Tokens, tokenizer: Any) -> str:
 
 def load_tokenizer(config: TemplateConfig) -> Any:
     template, trust = config.chat_template, config.trust_remote_code
-    with error_context("loading the tokenizer", ValueError):
+    try:
         return load.tokenizer(config.model, chat_template=template, trust_remote_code=trust)
+    except ValueError as error:
+        raise UserError(str(error)) from error
 
 
 class Encoder:
@@ -133,16 +134,17 @@ class Encoder:
         return ids if ids[: len(self.bos)] == self.bos else self.bos + ids
 
     def __call__(self, texts: Sequence[Text]) -> list[Tokens]:
-        """Each text is tokenised whole. A token is trained if it covers any trained character."""
-        results = []
-        for text, found in zip(texts, self.core.encode_batch([t.text for t in texts]), strict=True):
-            ids = np.array(self.with_bos(found.ids) if text.add_bos else found.ids, np.int32)
-            trained, offsets = np.zeros(len(ids), bool), found.offsets
-            added = len(ids) - len(offsets)
-            for start, end in text.spans:
-                first = bisect_right(offsets, start, key=itemgetter(1))
-                last = bisect_left(offsets, end, key=itemgetter(0))
-                trained[added + first : added + last] = True
-            trained[:1] = False  # nothing comes before it
-            results.append(Tokens(ids, trained))
-        return results
+        encodings = self.core.encode_batch([text.text for text in texts])
+        return list(map(self.with_loss_mask, texts, encodings))
+
+    def with_loss_mask(self, text: Text, encoding: Any) -> Tokens:
+        """A text is tokenised whole. A token is trained if it covers any trained character."""
+        ids = np.array(self.with_bos(encoding.ids) if text.add_bos else encoding.ids, np.int32)
+        trained, added = np.zeros(len(ids), bool), len(ids) - len(encoding)
+        for start, end in text.spans:
+            tokens = range(len(encoding))
+            first = bisect_right(tokens, start, key=lambda i: encoding.token_to_chars(i)[1])
+            last = bisect_left(tokens, end, key=lambda i: encoding.token_to_chars(i)[0])
+            trained[added + first : added + last] = True
+        trained[:1] = False  # nothing comes before it
+        return Tokens(ids, trained)
