@@ -1,4 +1,4 @@
-"""The other side of the benchmark: TRL, Unsloth, and for FTPO a plain padded loop.
+"""The other side of the benchmark: TRL, Unsloth, and a plain loop.
 
 Each trains on a file that workloads.py wrote, and leaves a metrics.jsonl as plaintune does.
 """
@@ -24,7 +24,10 @@ def load(args: Args) -> tuple[Any, Any]:
         from unsloth import FastLanguageModel  # it patches the libraries, so it comes first
 
         model, tokenizer = FastLanguageModel.from_pretrained(
-            args.model, args.max_length, load_in_4bit=False, full_finetuning=not args.lora
+            args.model,
+            args.max_length,
+            load_in_4bit=args.load_in_4bit,
+            full_finetuning=not args.lora,
         )
         if args.lora:
             model = FastLanguageModel.get_peft_model(
@@ -33,26 +36,43 @@ def load(args: Args) -> tuple[Any, Any]:
         return model, tokenizer
 
     import peft
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-    tuned = args.peer != "trl"
-    model = AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=args.dtype if tuned else "float32"
-    )
-    if tuned and GPU and not uses_liger(args):
-        for layer in model.model.layers:
-            layer.compile()
+    options = {"dtype": "float32"}
+    if args.peer != "trl":
+        options = {"dtype": args.dtype, "attn_implementation": args.attention}
+    if args.load_in_4bit:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=args.dtype,
+        )
+    device = "cuda" if GPU else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(args.model, device_map=device, **options)
     if args.lora:
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
     return model, AutoTokenizer.from_pretrained(args.model)
 
 
-def uses_liger(args: Args) -> bool:
-    return (
-        GPU
-        and args.peer.startswith("trl-")
-        and args.objective != "dpo"
-        and bool(find_spec("liger_kernel"))
+def tuning(args: Args, rows: list[dict[str, Any]], tokenizer: Any) -> dict[str, Any]:
+    """TRL's fastest settings. For DPO, the rows gain the lengths that grouping needs."""
+    use_liger = GPU and args.peer.startswith("trl-") and not args.compile
+    use_liger &= args.objective in ("sft", "seq") and bool(find_spec("liger_kernel"))
+    options: dict[str, Any] = dict(gradient_checkpointing=False, use_liger_kernel=use_liger)
+    if args.peer == "trl-packed":
+        if args.objective == "sft":  # as many packs to a step as hold a batch of rows
+            sizes = [len(tokenizer.encode(row["prompt"] + row["completion"])) for row in rows]
+            args.max_length = args.max_length if GPU else max(512, *sizes)  # a CPU's mask is dense
+            args.batch_size = math.ceil(sum(sizes) / len(rows) * args.batch_size / args.max_length)
+        return options | dict(packing=True, packing_strategy="bfd_split")
+    if args.objective == "dpo":
+        for row in rows:
+            sides = [row["prompt"] + row[side] for side in ("chosen", "rejected")]
+            row["length"] = max(map(len, tokenizer(sides)["input_ids"]))
+        options["remove_unused_columns"] = False
+    return options | (
+        {} if args.objective == "ppo" else {"train_sampling_strategy": "group_by_length"}
     )
 
 
@@ -61,34 +81,32 @@ def train_trl(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
     import datasets
     import trl
 
-    micro, batch = args.micro_batch, args.batch_size
-    tuning: dict[str, Any] = {}
-    if args.peer != "trl":
-        tuning = dict(gradient_checkpointing=False, use_liger_kernel=uses_liger(args))
-    if args.peer == "trl-packed":
-        tuning |= dict(packing=True, packing_strategy="bfd_split")
-        if args.objective == "sft":  # as many packs to a step as hold a batch of rows
-            sizes = [len(tokenizer.encode(row["prompt"] + row["completion"])) for row in rows]
-            args.max_length = args.max_length if GPU else max(512, *sizes)  # a CPU's mask is dense
-            batch = math.ceil(sum(sizes) / len(rows) * batch / args.max_length)
-        micro = math.gcd(micro, batch) if GPU else 1
-    elif args.peer != "trl":
-        tuning["train_sampling_strategy"] = "group_by_length"
-        if args.objective == "dpo":  # the sampler needs a column of lengths, kept until then
-            sides = [[row["prompt"] + row[side] for side in ("chosen", "rejected")] for row in rows]
-            lengths = [max(map(len, tokenizer(pair)["input_ids"])) for pair in sides]
-            rows = [row | {"length": n} for row, n in zip(rows, lengths, strict=True)]
-            tuning["remove_unused_columns"] = False
-    if args.in_order:
-        tuning |= dict(train_sampling_strategy="sequential")
+    from bench.workloads import reward
 
-    micro = math.gcd(micro, batch)
-    config = (trl.DPOConfig if args.objective == "dpo" else trl.SFTConfig)(
+    options = {} if args.peer == "trl" else tuning(args, rows, tokenizer)
+    if args.in_order:
+        options["train_sampling_strategy"] = "sequential"
+    batch, more = args.batch_size, dict[str, Any]()
+    if args.objective == "ppo":
+        batch *= 8
+        options |= dict(num_generations=8, num_iterations=args.passes, beta=args.kl_weight)
+        options["max_completion_length"] = args.max_new_tokens
+        more["reward_funcs"] = lambda completions, **unused: [reward("", c) for c in completions]
+    else:
+        options["max_length"] = args.max_length
+    if args.objective == "dpo" and not args.lora:
+        more["ref_model"] = copy.deepcopy(model)
+    for net in filter(None, (model, more.get("ref_model")) if args.compile else ()):
+        for layer in net.get_decoder().layers:
+            layer.compile(dynamic=True)
+
+    micro = max(n for n in range(1, args.micro_batch + 1) if batch % n == 0)
+    name = {"dpo": "DPO", "ppo": "GRPO"}.get(args.objective, "SFT")
+    config = getattr(trl, f"{name}Config")(
         output_dir=str(args.output_dir),
         per_device_train_batch_size=micro,
         gradient_accumulation_steps=batch // micro,
         num_train_epochs=args.epochs,
-        max_length=args.max_length,
         learning_rate=args.lr,
         lr_scheduler_type="constant",
         bf16=args.dtype == "bfloat16",
@@ -96,77 +114,44 @@ def train_trl(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
         logging_steps=1,
         save_strategy="no",
         report_to="none",
-        **tuning,
+        **options,
     )
-    options = dict(
-        args=config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
+    dataset = datasets.Dataset.from_list(rows)
+    trainer = getattr(trl, f"{name}Trainer")(
+        model, args=config, train_dataset=dataset, processing_class=tokenizer, **more
     )
-    if args.objective == "dpo":
-        trainer = trl.DPOTrainer(model, None if args.lora else copy.deepcopy(model), **options)
-    else:
-        trainer = trl.SFTTrainer(model, **options)
     trainer.train()
     trainer.save_model()
     logs = [log for log in trainer.state.log_history if "loss" in log]
-    return [{"loss": log["loss"], "logp_chosen": log.get("logps/chosen")} for log in logs]
+    names = {"loss": "loss", "logps/chosen": "logp_chosen", "reward": "reward"}
+    return [{names[name]: log[name] for name in names if name in log} for log in logs]
 
 
-def train_padded(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
-    """FTPO on rows sorted by length and left-padded to the longest, with the last logits only."""
-    from lib.losses import ftpo
-
-    model, tokenizer = load(args)
-    device = "cuda" if GPU else "cpu"
-    reference = copy.deepcopy(model.to(device)).requires_grad_(False)
-    optimizer = torch.optim.AdamW(
-        [w for w in model.parameters() if w.requires_grad], args.lr, fused=True
-    )
-    logs = []
-    for _ in range(args.epochs):
-        for indices in torch.randperm(len(rows)).split(args.batch_size):
-            batch = sorted((rows[i] for i in indices), key=lambda row: len(row["prompt_ids"]))
-            totals, total = (len(batch), sum(len(row["chosen_ids"]) for row in batch)), 0.0
-            for start in range(0, len(batch), args.micro_batch):
-                part = batch[start : start + args.micro_batch]
-                ids = {"input_ids": [row["prompt_ids"] for row in part]}
-                inputs = dict(
-                    tokenizer.pad(ids, padding_side="left", return_tensors="pt").to(device)
-                )
-                inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-                with torch.autocast(device, torch.bfloat16, enabled=args.dtype == "bfloat16"):
-                    y, y_ref = (
-                        m(**inputs, logits_to_keep=1, use_cache=False).logits[:, -1]
-                        for m in (model, reference)
-                    )
-                chosen = [(token, i) for i, row in enumerate(part) for token in row["chosen_ids"]]
-                rejected = torch.tensor([row["rejected_token_id"] for row in part], device=device)
-                loss, _ = ftpo(
-                    y, y_ref, rejected, *torch.tensor(chosen, device=device).T, totals=totals
-                )
-                loss.backward()
-                total += loss.item()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            logs.append({"loss": total})
-    model.save_pretrained(args.output_dir)
-    return logs
+def parse_args(argv: list[str] | None = None) -> Args:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=["trl", "trl-grouped", "trl-packed", "unsloth", "plain"])
+    parser.add_argument("objective", choices=["seq", "sft", "dpo", "ftpo", "ppo"])
+    defaults = {
+        "model": "", "data": Path(), "output-dir": Path(), "dtype": "float32", "lr": 1e-6,
+        "epochs": 1, "batch-size": 32, "micro-batch": 8, "max-length": 2048, "attention": "sdpa",
+        "max-new-tokens": 256, "passes": 1, "kl-weight": 0.0,
+    }  # fmt: skip
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    for name in ("lora", "load-in-4bit", "compile", "in-order"):
+        parser.add_argument(f"--{name}", action="store_true")
+    return parser.parse_args(argv)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=["trl", "trl-grouped", "trl-packed", "unsloth", "padded"])
-    parser.add_argument("objective", choices=["seq", "sft", "dpo", "ftpo"])
-    for flag, kind in {
-        "--model": str, "--data": Path, "--output-dir": Path, "--dtype": str, "--lr": float,
-        "--epochs": int, "--batch-size": int, "--micro-batch": int, "--max-length": int,
-    }.items():  # fmt: skip
-        parser.add_argument(flag, type=kind, required=True)
-    parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--in-order", action="store_true", help="do not shuffle the rows")
-    args = parser.parse_args()
+    args = parse_args()
     rows = [json.loads(line) for line in args.data.read_text().splitlines()]
-    logs = (train_padded if args.peer == "padded" else train_trl)(args, rows)
+    if args.peer == "plain":
+        from bench import plain_loop
+
+        logs = plain_loop.train(args, *load(args), rows)
+    else:
+        logs = train_trl(args, rows)
     (args.output_dir / "metrics.jsonl").write_text("".join(json.dumps(log) + "\n" for log in logs))
 
 

@@ -14,10 +14,12 @@ import sys
 import tempfile
 import time
 from argparse import Namespace as Args
+from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -25,16 +27,21 @@ import transformers
 from huggingface_hub import constants
 
 from bench import peers, workloads
-from lib.options import native_dtype
+from lib.run.flags import native_dtype
 
 ROOT = Path(__file__).parent.parent
 PEERS = {
-    "dpo": ["trl", "trl-grouped", "unsloth"],
-    "sft": ["trl", "trl-grouped", "trl-packed", "unsloth"],
-    "ftpo": ["padded"],
-    "seq": ["trl-packed"],
+    "dpo": ["plain", "trl-grouped", "unsloth"],
+    "sft": ["plain", "trl-grouped", "trl-packed", "unsloth"],
+    "ftpo": ["plain"],
+    "seq": ["plain", "trl-packed"],
+    "ppo": ["trl-grouped"],
 }
-EXAMPLES = [f"{name}={next(ROOT.glob(f'examples/{name}.*'))}" for name in PEERS]
+EXAMPLES = ["dpo=examples/dpo.jsonl", "sft=examples/sft.jsonl", "seq=examples/seq.txt"]
+COLUMNS = (
+    "Objective", "Trainer", "Rows/s (lowest to highest)", "plaintune's lead", "Process, s",
+    "Peak, GiB", "Tokens", "TFLOP", "Operator calls", "First loss",
+)  # fmt: skip
 
 
 def parse_args() -> Args:
@@ -48,83 +55,110 @@ def parse_args() -> Args:
     add("--batch-size", type=int, default=32)
     add("--max-length", type=int, default=2048)
     add("--epochs", type=int, default=2, help="the first is not counted in rows/s")
+    add("--repeats", type=int, default=3, help="timed runs of each trainer, taken in turn")
     add("--dtype", default=native_dtype())
-    add("--micro-batch", type=int, default=4, help="the tuned peers' rows in a forward pass")
-    add("--peers", nargs="*", help="only these")
+    add("--peers", nargs="*", help="only these; `trl` is TRL as it comes")
+    add("--micro-batch", nargs="+", default=["1", "4"], help="each peer gets the best of these")
+    add("--attention", nargs="+", default=["eager", "sdpa"], help="and of these")
+    add("--no-check", action="store_true", help="skip the float32 run that compares the work")
     add("--flags", default="", help="more for plaintune, as in --flags='--compile on'")
+    add("--peer-flags", default="", help="more for the peers, as in --peer-flags=--compile")
+    add("--all-flags", default="", help="more for all, as in --all-flags=--load-in-4bit")
     args = parser.parse_args()
     if args.epochs < 2:
         parser.error("--epochs must be 2 or more")
     return args
 
 
-def measure(
-    args: Args, who: str, objective: str, rows: list[Any], epochs: int, scratch: Path
-) -> dict[str, Any]:
-    data, out, report = scratch / "rows.jsonl", scratch / "out", scratch / "report.json"
-    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    shutil.rmtree(out, ignore_errors=True)
-    command = ["--model", args.model, "--data", data, "--output-dir", out, "--lr", 1e-6]
-    command += ["--dtype", args.dtype, "--epochs", epochs, "--batch-size", args.batch_size]
-    command += ["--max-length", args.max_length, *["--lora"] * args.lora]
-    if who == "plaintune":
-        lora = ["--lora-r", 16, "--lora-alpha", 32, "--lora-targets", "all-linear"] * args.lora
-        command = [ROOT / f"train_{objective}.py", *command, *lora, *shlex.split(args.flags)]
-    else:
-        micro_batch = 8 if who == "trl" else args.micro_batch  # 8 is TRL's own default
-        command = [peers.__file__, who, objective, *command, "--micro-batch", micro_batch]
-    environment = dict(os.environ)
-    environment["THP_MEM_ALLOC_ENABLE"] = str(int(who != "trl"))  # it helps the tuned peers too
-    if objective == "seq":  # so that the corpus is tokenised anew, but no model downloaded
-        environment |= {"XDG_CACHE_HOME": str(scratch), "HF_HOME": constants.HF_HOME}
-    began = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, ROOT / "bench/watch.py", report, *map(str, command)],
-        capture_output=True,
-        text=True,
-        env=environment,
-    )
-    if done.returncode:
-        raise RuntimeError((done.stderr.strip() or "killed").splitlines()[-1])
-    with open(out / "metrics.jsonl") as file:
-        first = json.loads(file.readline())
-    return json.loads(report.read_text()) | first | {"seconds": time.perf_counter() - began}
+@dataclass
+class Workload:
+    args: Args
+    objective: str
+    rows: list[dict[str, Any]]
+    scratch: Path
 
+    def measure(self, trainer: str, rows: int, flags: str = "", count: bool = False) -> Any:
+        """One whole process. `trainer` is a name, with any flags of its own."""
+        args, (who, *own) = self.args, trainer.split()
+        data, out, report = (self.scratch / name for name in ("rows.jsonl", "out", "report.json"))
+        data.write_text("".join(json.dumps(row) + "\n" for row in self.rows[:rows]))
+        shutil.rmtree(out, ignore_errors=True)
+        command: list[Any] = [peers.__file__, who, self.objective, *shlex.split(args.peer_flags)]
+        if who == "plaintune":
+            command = [ROOT / f"train_{self.objective}.py", *shlex.split(args.flags)]
+            if args.lora:
+                command += ["--lora-r", 16, "--lora-alpha", 32, "--lora-targets", "all-linear"]
+            if self.objective == "ppo":
+                command += ["--reward", f"{workloads.__file__}:reward"]
+        command += ["--model", args.model, "--data", data, "--output-dir", out, "--lr", 1e-6]
+        command += ["--dtype", args.dtype, "--epochs", args.epochs, "--batch-size", args.batch_size]
+        command += ["--max-length", args.max_length, *(["--lora"] if args.lora else [])]
+        command += own + shlex.split(f"{args.all_flags} {flags}")
+        environment = os.environ | {"COUNT": "1" if count else ""}
+        environment["THP_MEM_ALLOC_ENABLE"] = str(int(who != "trl"))  # it helps the tuned peers too
+        if self.objective == "seq":  # so that the corpus is tokenised anew, but no model downloaded
+            environment |= {"XDG_CACHE_HOME": str(out) + "-cache", "HF_HOME": constants.HF_HOME}
+            shutil.rmtree(environment["XDG_CACHE_HOME"], ignore_errors=True)
 
-def compare(args: Args, objective: str, path: str, scratch: Path) -> bool:
-    """Prints a row for each contender. True if all ran, and began with plaintune's loss."""
-    found = list(islice(workloads.rows(objective, path, args.model, args.max_length), args.rows))
-    rows, sequences = [row for row, _ in found], [s for _, some in found for s in some]
-    least = workloads.least_seconds(objective, sequences, args.model, args.lora, args.dtype)
-    others = [p for p in PEERS[objective] if args.peers is None or p in args.peers]
-    others = [p for p in others if p == "padded" or find_spec(p.partition("-")[0])]
-    ours: dict[str, Any] = {}
-    sound = True
-    for who in ["plaintune", *others]:
-        try:
-            # One step on a few rows, which is the same batch however each side shuffles.
-            # It is in float32, since bfloat16 alone moves so small a batch's loss by 5%.
-            exact = Args(**vars(args) | {"dtype": "float32"})
-            check = measure(exact, who, objective, rows[: min(4, args.batch_size)], 1, scratch)
-            timed = measure(args, who, objective, rows, args.epochs, scratch)
-        except RuntimeError as error:
-            print(f"| {objective} | {who} | failed: {error} |", flush=True)
-            sound = False
-            continue
-        times = timed["times"]
-        epoch = (times[-1] - times[len(times) // args.epochs - 1]) / (args.epochs - 1)
-        ours = ours or check | {"epoch": epoch}
-        # DPO begins at ln 2 on any tokens, so its log-probabilities must agree as well.
-        names = ["loss", *["logp_chosen"] * (objective == "dpo")]
-        same = all(math.isclose(check[name], ours[name], rel_tol=0.01) for name in names)
-        sound &= same
-        print(
-            f"| {objective} | {who} | {len(rows) / epoch:.2f} | {epoch / ours['epoch']:.2f}x "
-            f"| {timed['seconds']:.0f} | {timed['peak'] / 2**30:.1f} | {least / epoch:.0%} "
-            f"| {check['loss']:.4f}{'' if same else ' DIFFERS'} |",
-            flush=True,
-        )
-    return sound
+        began = time.perf_counter()
+        command = [sys.executable, ROOT / "bench/watch.py", report, *map(str, command)]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        if done.returncode:
+            raise RuntimeError((done.stderr.strip() or "killed").splitlines()[-1])
+        result = json.loads(report.read_text()) | {"seconds": time.perf_counter() - began}
+        times = result["times"]
+        later_epochs = times[-1] - times[len(times) // args.epochs - 1]
+        result["rate"] = min(rows, len(self.rows)) * (args.epochs - 1) / later_epochs
+        with open(out / "metrics.jsonl") as file:
+            return result | json.loads(file.readline())
+
+    def at_its_best(self, peer: str) -> str:
+        """The peer with its fastest attention and micro-batch, on one batch of rows."""
+        options = product(self.args.attention, self.args.micro_batch)
+        trainers = [f"{peer} --attention {kind} --micro-batch {size}" for kind, size in options]
+        if peer == "trl":
+            return peer
+        if len(trainers) == 1:
+            return trainers[0]
+        return max(trainers, key=lambda t: self.measure(t, self.args.batch_size)["rate"])
+
+    def compare(self) -> bool:
+        """Prints a line for each trainer. True if all began with plaintune's loss."""
+        args, size = self.args, len(self.rows)
+        names = PEERS[self.objective] if args.peers is None else args.peers
+        names = [name for name in names if name == "plain" or find_spec(name.partition("-")[0])]
+        runs: dict[str, list[Any]] = {t: [] for t in ["plaintune", *map(self.at_its_best, names)]}
+        for _, trainer in product(range(args.repeats), runs):
+            runs[trainer].append(self.measure(trainer, size))
+
+        all_agree, first = True, None
+        for trainer, results in runs.items():
+            rates = sorted(result["rate"] for result in results)
+            lead = median(result["rate"] for result in runs["plaintune"]) / median(rates)
+            cells = [
+                self.objective,
+                trainer,
+                f"{median(rates):.3g} ({rates[0]:.3g} to {rates[-1]:.3g})",
+            ]
+            cells += [f"{lead:.2f}x", f"{median(result['seconds'] for result in results):.0f}"]
+            cells.append(f"{results[0]['peak'] / 2**30:.1f}")
+            if not args.no_check and self.objective != "ppo":
+                # One batch, which is the same however each side shuffles. It is in float32,
+                # since bfloat16 alone moves a small batch's loss by 5%.
+                check = self.measure(trainer, min(8, args.batch_size), "--dtype float32", True)
+                first, work = first or check, check["work"]
+                # DPO begins at ln 2 on any tokens, so its log-probabilities must agree as well.
+                shared = {"loss", "logp_chosen"} & check.keys()
+                agrees = all(math.isclose(check[k], first[k], rel_tol=0.01) for k in shared)
+                all_agree &= agrees
+                cells += [
+                    f"{work['tokens']:,}",
+                    f"{work['flops'] / 1e12:.3g}",
+                    f"{work['calls']:,}",
+                ]
+                cells.append(f"{check['loss']:.4f}{'' if agrees else ' DIFFERS'}")
+            print("|", " | ".join(cells), "|", flush=True)
+        return all_agree
 
 
 def main() -> None:
@@ -132,24 +166,21 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     work = [item.split("=", 1) for item in args.work]
     device = torch.cuda.get_device_name() if peers.GPU else f"{torch.get_num_threads()} CPU threads"
-    libraries = [
-        name for name in ("torch", "transformers", "peft", "trl", "unsloth") if find_spec(name)
-    ]
+    libraries = filter(find_spec, ("torch", "transformers", "peft", "trl", "unsloth"))
     print(f"{args.model}, {args.dtype}, {device};", *(f"{n} {version(n)}" for n in libraries))
-    print(
-        "| Objective | Trainer | Rows/s | plaintune's lead "
-        "| Process, s | Peak, GiB | Of ceiling | First loss |"
-    )
-    print("|---" * 8 + "|")
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
+        scratch, results = Path(name), []
         if args.model in workloads.SHAPES:
             workloads.build_model(
                 args.model, args.tokenizer, [p for _, p in work], scratch / "model"
             )
             args.model = str(scratch / "model")
             torch.cuda.empty_cache()
-        sys.exit(not all([compare(args, objective, path, scratch) for objective, path in work]))
+        for objective, path in work:
+            rows = islice(workloads.rows(objective, path, args.model, args.max_length), args.rows)
+            results.append(Workload(args, objective, list(rows), scratch).compare())
+        sys.exit(not all(results))
 
 
 if __name__ == "__main__":

@@ -1,24 +1,18 @@
 """The benchmark's models and rows, in forms that every contender reads alike."""
 
-import time
-from argparse import Namespace as Args
+import io
 from collections.abc import Iterator
-from contextlib import suppress
-from datetime import datetime
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
-from lib import forms, ftpo_rows, ranks, tree
-from lib.data import Counts
-from lib.errors import Dropped
-from lib.files import records
-from lib.template import Template
-from lib.tokens import Text, Tokens
+from lib import ranks
+from lib.config import BatchConfig
+from lib.data import documents, read_chats, read_ftpo_rows, read_pairs, read_prompts, records
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -61,63 +55,46 @@ def build_model(shape: str, tokenizer_name: str | None, files: list[str], folder
     tokenizer.save_pretrained(folder)
 
 
-def rows(
-    objective: str, path: str, model: str, max_length: int
-) -> Iterator[tuple[dict[str, Any], list[Tokens]]]:
-    """The rows that fit, with their tokens. Chats are rendered here, so no side differs in that."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    template = Template(tokenizer, Args(max_length=max_length, raw=False, started=datetime.now()))
-    if path.endswith(".txt"):
-        source = [{"text": part} for part in Path(path).read_text().split("\n\n") if part.strip()]
-    else:
-        source = [row for _, row in records(path, {})]
-    for row in source:
-        with suppress(Dropped):
-            if objective == "ftpo":
-                example = ftpo_rows.example(row, template.encoder, Counts())
-                sequences, (*context, rejected) = (
-                    example.sequences,
-                    example.sequences[0].ids.tolist(),
-                )
-                row = dict(prompt_ids=context, rejected_token_id=rejected, chosen_ids=example.extra)
-            elif objective == "seq":
-                row, sequences = (
-                    {"text": row["text"]},
-                    template.encoder([Text(row["text"], [(0, len(row["text"]))])]),
-                )
-            else:
-                read = forms.pair if objective == "dpo" else lambda *a: [forms.conversation(*a)]
-                sides = [template.texts(side, "last") for side in read(row, template.strings)]
-                if not all(sides):
-                    continue
-                texts = [side[0] for side in sides]
-                start, names = (
-                    texts[0].spans[0][0],
-                    ["chosen", "rejected"] if sides[1:] else ["completion"],
-                )
-                row = {name: text.text[start:] for name, text in zip(names, texts, strict=True)}
-                row["prompt"], sequences = texts[0].text[:start], template.encoder(texts)
-            if max(map(len, sequences)) < max_length:
-                yield row, sequences
+def rows(objective: str, path: str, model: str, max_length: int) -> Iterator[dict[str, Any]]:
+    """The rows that fit. Chats are rendered here, so that no contender differs in that."""
+    if objective == "seq":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        texts = (part for text in documents([path]) for part in paragraphs(text, path))
+        yield from ({"text": t} for t in texts if len(tokenizer.encode(t)) < max_length)
+        return
+    config = BatchConfig(model=model, data=[path], max_length=8 * max_length)
+    readers: dict[str, Any] = {
+        "sft": lambda: read_chats(config, train_on="last"),
+        "dpo": lambda: read_pairs(config),
+        "ftpo": lambda: read_ftpo_rows(config),
+        "ppo": lambda: read_prompts(config, max_new_tokens=1),
+    }
+    with redirect_stdout(io.StringIO()):
+        data = readers[objective]()
+    examples = list(data.train)
+    if objective == "ftpo":  # which come sorted, so that the first few would share too much
+        order = {repr(row): i for i, (_, row) in enumerate(records(path))}
+        examples.sort(key=lambda example: order[repr(example.row)])
+    for example in examples:
+        first, decode = example.sequences[0], data.tokenizer.decode
+        if max(map(len, example.sequences)) >= max_length:
+            continue
+        if objective == "ftpo":
+            *context, rejected = first.ids.tolist()
+            yield dict(prompt_ids=context, rejected_token_id=rejected, chosen_ids=example.extra.ids)
+        elif objective == "ppo":
+            yield {"prompt": decode(first.ids)}
+        else:
+            start = int(first.trained.argmax())
+            names = ["chosen", "rejected"] if objective == "dpo" else ["completion"]
+            replies = [decode(sequence.ids[start:]) for sequence in example.sequences]
+            yield {"prompt": decode(first.ids[:start]), **dict(zip(names, replies, strict=True))}
 
 
-def least_seconds(
-    objective: str, sequences: list[Tokens], model: str, lora: bool, dtype: str
-) -> float:
-    """An epoch's matrix products, each shared prefix once, at this device's measured rate."""
-    with torch.device("meta"):
-        net = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.from_pretrained(model)
-        )
-    body = sum(w.numel() for w in net.model.layers.parameters())
-    weights = body * tree.size([s.ids for s in sequences])
-    weights += net.lm_head.weight.numel() * sum(s.count for s in sequences)
-    passes = (2 if lora else 3) + (objective in ("dpo", "ftpo"))
+def paragraphs(text: str, path: str) -> list[str]:
+    return [p for p in text.split("\n\n") if p.strip()] if path.endswith(".txt") else [text]
 
-    size, seconds = 8192 if torch.cuda.is_available() else 2048, []
-    matrix = torch.randn(size, size, dtype=getattr(torch, dtype), device=ranks.device())
-    for _ in range(10):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return float(passes * weights / size**3 * np.min(seconds))
+
+def reward(prompt: str, completion: str, row: Any = None) -> float:
+    """For GRPO: the share of a reply that is digits. It is cheap, and seldom ties."""
+    return sum(map(str.isdigit, completion)) / max(1, len(completion))

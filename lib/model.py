@@ -18,6 +18,10 @@ from .batching import Batch, Layout
 from .config import LoraConfig, ModelConfig, Plan
 from .errors import UserError, error_context
 
+torch._dynamo.config.recompile_limit = 64  # dtypes, grad modes and kinds of layer add up
+torch._dynamo.config.optimize_ddp = False  # it would split a block, but not its recomputation
+torch._dynamo.config.specialize_float = True  # only sizes vary from call to call
+
 DDP_OPTIONS: dict[str, Any] = {
     "gradient_as_bucket_view": True,  # all-reduce the gradients where they are, not in a copy
     "broadcast_buffers": False,  # they never change
@@ -245,8 +249,6 @@ def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def wrap_blocks(model: Model) -> None:
     """Compile, checkpoint and shard each transformer block, as the plan says."""
     plan, blocks = model.plan, load.decoder_layers(model.model)
-    torch._dynamo.config.recompile_limit = 64  # dtypes, grad modes and kinds of layer add up
-    torch._dynamo.config.optimize_ddp = False  # it would split a block, but not its recomputation
     for block in blocks:
         if plan.compile:  # identical blocks share one graph, so depth costs no compile time
             block.forward = torch.compile(block.forward, dynamic=True)

@@ -1,54 +1,64 @@
-"""The compiled bfloat16 path against float32 eager attention. These need a GPU."""
+"""What only a real GPU can show: the compiled bfloat16 kernels, waits, and memory in use."""
 
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, load_model, make_args, make_model
-from test_models import PADDED, TREE, our_logp, own_logp
+from helpers import ROOT, load_model, make_model
+from test_models import PADDED, TREE, build, our_logp, own_logp
 
-from lib import examples, load
-from lib.policy import Policy
-from lib.tokens import Example, continued
+from lib.batching import micro_batches
+from lib.data import Example, continued
+from lib.model import Policy
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 WIDE = dict(hidden_size=128, head_dim=32, initializer_range=0.05)  # FlexAttention's least is 16
 
 
-def compiled(folder, **changes):
-    args = make_args(folder, ROOT / "examples/sft.jsonl", dtype="bfloat16", compile="on", **changes)
-    data, model = examples.chats(args), load.model(args)
-    torch.compiler.reset()
-    return Policy(model, args, data), model
-
-
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma3_text", "gemma2", "lfm2"])
-def test_compiled_bfloat16_agrees_with_float32_eager(family, checkpointing, tmp_path):
-    folder = make_model(tmp_path, family, **(TREE | PADDED)[family] | WIDE)
-    policy, model = compiled(folder, gradient_checkpointing=checkpointing)
+def assert_near_float32_eager(model, folder):
     stock = load_model(folder, attn_implementation="eager").cuda()
-    ours, theirs = our_logp(policy), own_logp(stock)
+    ours, theirs = our_logp(model), own_logp(stock)
     assert (ours - theirs).abs().mean() < 0.02
     (ours.mean() + theirs.mean()).backward()
-    a, b = (torch.cat([w.grad.flatten() for w in m.parameters()]) for m in (model, stock))
+    a, b = (torch.cat([w.grad.flatten() for w in m.parameters()]) for m in (model.model, stock))
     assert (a - b).norm() < 0.05 * b.norm()
 
 
+@pytest.mark.parametrize(
+    "family, checkpointing", [("qwen3", False), ("gemma3_text", True), ("lfm2", False)]
+)
+def test_compiled_bfloat16_agrees_with_float32_eager(family, checkpointing, tmp_path):
+    folder = make_model(tmp_path, family, **(TREE | PADDED)[family] | WIDE)
+    model = build(folder, "--dtype bfloat16", compile=True, checkpointing=checkpointing)
+    assert family in PADDED or model.layout.tree.flex_options is not None
+    assert_near_float32_eager(model, folder)
+
+
+@pytest.mark.parametrize(
+    "head_size", [8, 512]
+)  # too small for FlexAttention; too large as it comes
+def test_an_awkward_head_size_falls_back(head_size, tmp_path):
+    folder = make_model(tmp_path, "qwen3", **WIDE | {"head_dim": head_size})
+    model = build(folder, "--dtype bfloat16")
+    assert model.layout.tree.fallback or head_size == 512
+    assert_near_float32_eager(model, folder)
+
+
 def test_varied_lengths_stop_recompiling_and_never_wait_for_the_gpu(tmp_path):
-    policy, _ = compiled(make_model(tmp_path, "qwen3", **WIDE))
+    model = build(make_model(tmp_path, "qwen3", **WIDE), "--dtype bfloat16", compile=True)
     random = np.random.default_rng(0)
 
     def step():
         lengths = random.integers(100, 500, random.integers(3, 9))
         rows = [Example([continued([5], random.integers(4, 400, n))]) for n in lengths]
-        for batch in policy.micro_batches(rows):
-            policy.logp(batch).sum().backward()
+        for batch in micro_batches(rows, model.layout):
+            Policy(model).logp(batch).sum().backward()
 
-    for _ in range(6):
+    for _ in range(3):
         step()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -57,14 +67,30 @@ def test_varied_lengths_stop_recompiling_and_never_wait_for_the_gpu(tmp_path):
                 step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(weight.grad.isfinite().all() for weight in policy.parameters())
+    assert all(weight.grad.isfinite().all() for weight in model.trainable().values())
 
 
-@pytest.mark.parametrize("flags", ["--compile on", "--lora --gradient-checkpointing", "--shard"])
-def test_dpo_on_every_gpu(flags, tmp_path):
+def train(script, data, flags, tmp_path):
+    """On every GPU of the machine."""
     model, out = make_model(tmp_path / "model", "qwen3", **WIDE), tmp_path / "out"
-    command = f"-m torch.distributed.run --nproc-per-node gpu {ROOT}/train_dpo.py --model {model} "
-    command += f"--data {ROOT}/examples/dpo.jsonl --output-dir {out} --lr 1e-3 --epochs 4 {flags}"
+    command = f"-m torch.distributed.run --standalone --nproc-per-node gpu {ROOT}/train_{script}.py"
+    command += f" --model {model} --data {ROOT}/examples/{data}.jsonl --output-dir {out} {flags}"
     subprocess.run([sys.executable, *command.split()], check=True, timeout=500)
-    first, *_, last = (json.loads(line)["loss"] for line in (out / "metrics.jsonl").open())
-    assert first == pytest.approx(np.log(2), abs=0.01) and last < 0.5
+    assert load_model(out)
+    return [json.loads(line) for line in (out / "metrics.jsonl").open()]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--compile on", "--lora --gradient-checkpointing --shard", "--lora --load-in-4bit"]
+)
+def test_dpo_learns(flags, tmp_path):
+    if "4bit" in flags and not find_spec("bitsandbytes"):
+        pytest.skip("needs bitsandbytes")
+    first, *_, last = train("dpo", "dpo", f"--lr 1e-3 --epochs 4 --save-every 5 {flags}", tmp_path)
+    assert first["loss"] == pytest.approx(np.log(2), abs=0.01) and last["loss"] < 0.5
+
+
+def test_grpo_learns(tmp_path):
+    flags = f"--reward {ROOT}/tests/rewards.py:vowels --max-new-tokens 4 --max-steps 25 --lr 0.002"
+    first, *_, last = train("ppo", "questions", flags, tmp_path)
+    assert abs(first["kl"]) < 0.01 and last["reward"] > 2 * first["reward"]

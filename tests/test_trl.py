@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
-from argparse import Namespace
 
 import pytest
 import torch
-from helpers import ROOT, load_model, make_args, make_tokenizer, run, write_rows
+from helpers import ROOT, load_model, make_config, make_tokenizer, run, write_rows
 
-from lib import examples
+from bench import peers, workloads
+from lib.data import read_chats, read_pairs
 
 trl = pytest.importorskip("trl")
 
@@ -24,28 +24,22 @@ def padded(tiny, tmp_path):
 
 
 def rendered(script, model, count):
-    from bench.workloads import rows
-
-    return [row for row, _ in rows(script, str(ROOT / f"examples/{script}.jsonl"), model, 512)][
+    return list(workloads.rows(script, str(ROOT / f"examples/{script}.jsonl"), str(model), 512))[
         :count
     ]
 
 
 @pytest.mark.parametrize("script", ["sft", "dpo"])
 def test_twenty_steps_follow_trl(script, padded, tmp_path):
-    from bench.peers import train_trl
-
     rows = rendered(script, padded, 40)
     data = write_rows(tmp_path / "rows.jsonl", rows)
     flags = "--batch-size 2 --lr 1e-3 --schedule constant --warmup-steps 0"
     ours = run(script, padded, data, tmp_path / "ours", flags).metrics
-    order = (examples.pairs if script == "dpo" else examples.chats)(make_args(padded, data)).order(
-        0
-    )
-    args = Namespace(peer="trl", objective=script, model=padded, output_dir=tmp_path, in_order=True)
-    vars(args).update(lora=False, dtype="float32", lr=1e-3, epochs=1, max_length=512)
-    vars(args).update(batch_size=2, micro_batch=2)
-    theirs = train_trl(args, [rows[i] for i in order])
+    read = read_pairs if script == "dpo" else read_chats
+    in_order = read(make_config(script, padded, data, flags="--batch-size 40")).batch(0)
+    flags = f"--model {padded} --output-dir {tmp_path} --lr 1e-3 --batch-size 2 --in-order"
+    args = peers.parse_args(["trl", script, *flags.split()])
+    theirs = peers.train_trl(args, [example.row for example in in_order])
     assert len(ours) == 20
     assert [m["loss"] for m in ours] == pytest.approx([m["loss"] for m in theirs], rel=2e-3)
 
@@ -75,10 +69,12 @@ def test_dpo_variants_follow_trl(flags, options, padded, tmp_path):
     assert [m["loss"] for m in ours.metrics] == pytest.approx(theirs, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_with_no_download():
-    command = "-m bench.run dpo=examples/dpo.jsonl --model tiny --rows 8 --peers trl-grouped"
+    command = "-m bench.run dpo=examples/dpo.jsonl --model tiny --rows 8 --repeats 1"
+    command += " --micro-batch 2 --attention sdpa"
     done = subprocess.run(
         [sys.executable, *command.split()], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "| dpo | plaintune |" in done.stdout and "| dpo | trl-grouped |" in done.stdout
+    assert "| dpo | plaintune |" in done.stdout and "| dpo | trl-grouped" in done.stdout
