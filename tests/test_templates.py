@@ -3,12 +3,13 @@
 import copy
 import re
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import CHATML, ROOT, assistant, make_tokenizer, user
+from helpers import CHATML, ROOT, assistant, make_config, make_tokenizer, user
 
-from lib.config import TemplateConfig
 from lib.data import ChatFormat
 from lib.data.fields import Fields
 from lib.data.messages import Chat
@@ -35,10 +36,20 @@ CHAT = [user("One?"), assistant("Yes."), user("Two?"), assistant("No.")]
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"at": 3}}}
 
 
-def shown(source, row, sentencepiece=False, raw=False, train_on="assistant"):
+@pytest.fixture(scope="module")
+def config(tiny):
+    return replace(make_config("sft", tiny), started="2020-02-03 00:00:00")
+
+
+@pytest.fixture
+def shown(config):
+    return partial(show, config)
+
+
+def show(config, source, row, sentencepiece=False, raw=False, train_on="assistant"):
     """Each sequence as text, with its trained tokens in ⟦⟧."""
     tokenizer = make_tokenizer(source, sentencepiece)
-    template = ChatFormat(TemplateConfig(raw=raw, started="2020-02-03"), tokenizer)
+    template = ChatFormat(replace(config, raw=raw), tokenizer)
     row = {"messages": row} if isinstance(row, list) else row
     texts = template.texts(template.parser.conversation(Fields(row)), [], train_on)
 
@@ -69,12 +80,12 @@ def chatml(*turns):
         "{{ '<|im_start|>assistant' if not add_generation_prompt }}",
     ],
 )
-def test_replies_and_terminators_and_nothing_after(sentencepiece, trailer):
+def test_replies_and_terminators_and_nothing_after(shown, sentencepiece, trailer):
     expected = chatml("One?<|im_end|>", "⟦Yes.<|im_end|>⟧", "Two?<|im_end|>", "⟦No.<|im_end|>⟧")
     assert shown(CHATML + trailer, CHAT, sentencepiece) == [expected]
 
 
-def test_train_on_and_weight():
+def test_train_on_and_weight(shown):
     last = [chatml("One?<|im_end|>", "Yes.<|im_end|>", "Two?<|im_end|>", "⟦No.<|im_end|>⟧")]
     assert shown(CHATML, CHAT, train_on="last") == last
     assert shown(CHATML, [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:], user("More?")]) == last
@@ -83,7 +94,7 @@ def test_train_on_and_weight():
     ]
 
 
-def test_each_turn_sees_what_inference_would_give_it():
+def test_each_turn_sees_what_inference_would_give_it(shown):
     chat = [
         user("One?"),
         assistant("Yes.", reasoning="a"),
@@ -103,18 +114,18 @@ def test_each_turn_sees_what_inference_would_give_it():
     ]
 
 
-def test_a_prefilled_marker_is_not_trained():
+def test_a_prefilled_marker_is_not_trained(shown):
     chat = [user("One?"), assistant("Yes.", reasoning_content="a")]
     assert shown(PREFILLS, chat) == [chatml("One?<|im_end|>", "<think>⟦a</think>Yes.<|im_end|>⟧")]
     only_in_prompt = CHATML + "{{ '<think>' if add_generation_prompt }}"
     assert shown(only_in_prompt, CHAT[:2]) == [chatml("One?<|im_end|>", "<think>⟦Yes.<|im_end|>⟧")]
 
 
-def test_a_token_across_the_prompts_end_is_trained():
+def test_a_token_across_the_prompts_end_is_trained(shown):
     assert shown(None, {"prompt": "Mind th", "completion": "e gap"}) == ["Mind⟦ the gap</s>⟧"]
 
 
-def test_string_prompts():
+def test_string_prompts(shown):
     row, expected = (
         {"prompt": "One?", "completion": "Yes."},
         [chatml("One?<|im_end|>", "⟦Yes.<|im_end|>⟧")],
@@ -131,15 +142,15 @@ def test_string_prompts():
     assert shown(None, row, sentencepiece=True) == ["<s> One?⟦Yes.</s>⟧"]
 
 
-def test_a_template_with_no_terminator_and_none_at_all():
+def test_a_template_with_no_terminator_and_none_at_all(shown):
     bare = "{% for m in messages %}{{ m.role }}={{ m.content }}\n{% endfor %}"
     bare += "{{ 'assistant=' if add_generation_prompt }}"
     assert shown(bare, CHAT[:2]) == ["user=One?\nassistant=⟦Yes.</s>⟧"]
     assert shown(None, CHAT[:2]) == ["User:\nOne?\n\nAssistant:\n⟦Yes.</s>⟧"]
 
 
-def test_text_that_spells_a_control_token_stays_text():
-    template = ChatFormat(TemplateConfig(), make_tokenizer())
+def test_text_that_spells_a_control_token_stays_text(config):
+    template = ChatFormat(config, make_tokenizer())
     chat = Chat([user("Is <|im_start|> a tag?"), assistant("So is <|im_end|>, yes.")])
     (tokens,) = template.encoder(template.texts(chat, []))
     assert [tokens.ids.tolist().count(control) for control in (2, 3)] == [2, 2]
@@ -148,7 +159,7 @@ def test_text_that_spells_a_control_token_stays_text():
     )
 
 
-def test_every_spelling_of_a_tool_call_renders_alike():
+def test_every_spelling_of_a_tool_call_renders_alike(shown):
     as_string = {"id": None, "function": {"name": "tide", "arguments": '{"at": 3}'}}
     tool, result = {"name": "tide", "description": "Height"}, {"role": "tool", "content": "2 m"}
     parts = [{"type": "text", "text": "Ye"}, {"type": "text", "text": "s."}]
@@ -199,16 +210,16 @@ def test_every_spelling_of_a_tool_call_renders_alike():
         ("{{ raise_exception('Not today') }}", CHAT, "Not today"),
     ],
 )
-def test_what_a_template_would_lose_is_an_error(source, chat, cause):
+def test_what_a_template_would_lose_is_an_error(shown, source, chat, cause):
     with pytest.raises(UserError, match=f"{cause}.*--chat-template"):
         shown(source, chat)
 
 
-def test_a_template_sees_the_day_that_the_run_began():
+def test_a_template_sees_the_day_that_the_run_began(shown):
     assert shown("{{ strftime_now('%Y-%m') }}" + CHATML, CHAT)[0].startswith("2020-02<|im_start|>")
 
 
-def test_the_count_of_stock_templates_in_the_docs():
+def test_the_count_of_stock_templates_in_the_docs(config):
     trl = pytest.importorskip("trl")
     page = (ROOT / "docs/data.md").read_text()
     if f"TRL {trl.__version__.rpartition('.')[0]} " not in page:
@@ -231,7 +242,7 @@ def test_the_count_of_stock_templates_in_the_docs():
         tokenizer.chat_template = source
         tags = re.findall(r"<[|｜][^<>\s]+>|<[\w/]+\|?>|\[/?[A-Z_]+]", source)
         tokenizer.add_tokens(sorted(set(tags)), special_tokens=True)
-        chat_format = ChatFormat(TemplateConfig(), tokenizer)
+        chat_format = ChatFormat(config, tokenizer)
         for i, row in enumerate(rows):
             with suppress(UserError):
                 texts = chat_format.texts(chat_format.parser.conversation(Fields(row)), [])

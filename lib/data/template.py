@@ -173,7 +173,8 @@ class Template:
             (m["role"], bool(m["content"]), REASONING[0] in m, len(m.get("tool_calls", ())))
             for m in messages
         )
-        return self.adapter(shape, bool(tools), json.dumps(settings, default=str))(messages)
+        hashable = json.dumps(settings, default=str) if settings else "{}"
+        return self.adapter(shape, bool(tools), hashable)(messages)
 
     def find_adapter(self, shape: Shape, has_tools: bool, settings: str) -> Adapter:
         """Templates silently skip what they do not know, so try each spelling on a sample."""
