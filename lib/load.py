@@ -6,7 +6,7 @@ Every stored weight must find its place, and every place its weight. If not, Val
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -18,18 +18,15 @@ import peft
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICEN[CS]E*", "NOTICE*"]
 # Stored, but no part of next-token prediction: draft layers, value heads and old mask buffers.
 UNUSED = r"(^|\.)(mtp|v_head|masked_bias|(attn|attention)\.bias|inv_freq)(\.|$)"
-REPOINT = "edit base_model_name_or_path in its adapter_config.json"
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32, when it is narrowed
-
-# What transformers' load report lists, `base_model` raises as one line.
-logging.getLogger("transformers.modeling_utils").addFilter(
-    lambda record: "LOAD REPORT" not in record.getMessage()
-)
+CHUNK = 1_000_003  # values handled at once: they fit in a cache, and never line up with rows
+# `pretrained` raises what the first message lists; an adapter overwrites the second's rows.
+MUTED = r"(?s)LOAD REPORT(?!.*CONVERSION)|will be initialized from a multivariate normal"
 
 
 @dataclass(frozen=True)
@@ -44,12 +41,16 @@ class Lora:
 @contextmanager
 def loading(what: str) -> Iterator[None]:
     """The libraries raise errors of many kinds. Make each a ValueError of one line."""
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(lambda record: not re.search(MUTED, record.getMessage()))
     try:
         yield
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise ValueError(f"cannot load {what}: {' '.join(str(error).split())[:400]}") from error
+        raise ValueError(f"cannot load {what}: {' '.join(str(error).split())[:500]}") from error
+    finally:
+        logger.filters.pop()
 
 
 @cache
@@ -59,15 +60,12 @@ def folder(name: str) -> Path:
         return Path(name)
     try:
         return Path(hub.snapshot_download(name, allow_patterns=SMALL_FILES))
+    except hub.errors.GatedRepoError as error:
+        advice = "accept its terms on the Hub, then log in with `hf auth login`"
+        raise ValueError(f"{name} is gated: {advice}") from error
     except Exception as error:
-        for file in ("adapter_config.json", "config.json"):  # offline, with a partial cache
-            if re.fullmatch(r"[\w-][\w.-]*(/[\w-][\w.-]*)?", name):
-                cached = hub.try_to_load_from_cache(name, file)
-                if isinstance(cached, str):
-                    return Path(cached).parent
-        if isinstance(error, hub.errors.GatedRepoError):
-            advice = "accept its terms on the Hub, then log in with `hf auth login`"
-            raise ValueError(f"{name} is gated: {advice}") from error
+        if cached := getattr(error, "snapshot_path", None):  # offline, and not all were cached
+            return Path(cached)
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"{name} is neither a folder nor a model on the Hub ({cause})") from error
 
@@ -81,43 +79,41 @@ def adapter_config(name: str) -> dict[str, Any] | None:
 def base_of(name: str) -> str:
     """The model under an adapter; any other model is its own base."""
     adapter = adapter_config(name)
-    if adapter is None:
-        return name
-    base = str(adapter.get("base_model_name_or_path"))
-    with loading(f"the base of {name} (to use another, {REPOINT})"):
-        folder(base)
-    return base
+    return str(adapter.get("base_model_name_or_path")) if adapter else name
+
+
+def describe_base(name: str) -> str:
+    advice = "to use another, edit base_model_name_or_path in its adapter_config.json"
+    return f"{base_of(name)}, the base of {name} ({advice})" if adapter_config(name) else name
+
+
+def config_json(name: str) -> dict[str, Any]:
+    with loading(describe_base(name)):
+        return json.loads((folder(base_of(name)) / "config.json").read_bytes())
+
+
+def is_4bit(name: str) -> bool:
+    """Whether the model, or its base, is published in bitsandbytes' 4 bits."""
+    quantization = config_json(name).get("quantization_config") or {}
+    return bool(quantization.get("load_in_4bit"))
 
 
 def config(name: str, *, trust_remote_code: bool = False) -> Any:
-    base = base_of(name)
-    with loading(base if base == name else f"{base}, the base of {name} (or {REPOINT})"):
-        if not (folder(base) / "config.json").exists():
-            raise ValueError("it has no config.json; is it a model's folder?")
-        fields = json.loads((folder(base) / "config.json").read_bytes())
+    fields = config_json(name)
+    with loading(describe_base(name)):
         is_known = fields.get("model_type") in transformers.CONFIG_MAPPING
         if "auto_map" in fields and not (is_known or trust_remote_code):
             raise ValueError("it runs code of its own; pass --trust-remote-code to allow that")
-        settings = transformers.AutoConfig.from_pretrained(
-            folder(base), trust_remote_code=trust_remote_code
-        )
+        source = folder(base_of(name))
+        settings = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
         quantization = fields.get("quantization_config")
         if not quantization:
             vars(settings).pop("quantization_config", None)
         elif quantization.get("quant_method") in ("fp8", "mxfp4"):
             settings.quantization_config["dequantize"] = True
-        elif not is_4bit(base):
-            method = quantization.get("quant_method")
-            raise ValueError(f"it is quantised with {method}; use its unquantised weights")
+        elif not is_4bit(name):
+            raise ValueError("its kind of quantisation cannot be trained; use unquantised weights")
     return settings
-
-
-def is_4bit(name: str) -> bool:
-    """Whether the model, or its base, is published in bitsandbytes' 4 bits."""
-    path = folder(base_of(name)) / "config.json"
-    with loading(name):
-        quantization = json.loads(path.read_bytes()).get("quantization_config") or {}
-    return bool(quantization.get("load_in_4bit"))
 
 
 def max_positions(text_config: Any) -> int | None:
@@ -141,9 +137,7 @@ def tokenizer(
     if not any(source.glob("tokenizer*")):
         raise ValueError(f"{name} has no tokenizer files")
     with loading(f"the tokenizer of {name}"):
-        loaded = transformers.AutoTokenizer.from_pretrained(
-            source, trust_remote_code=trust_remote_code
-        )
+        loaded = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     if chat_template:
         with loading(str(chat_template)):
             loaded.chat_template = Path(chat_template).read_text(encoding="utf-8-sig")
@@ -153,8 +147,8 @@ def tokenizer(
 def generation_config(name: str, model_config: Any) -> Any:
     source = folder_with(name, "generation_config.json")
     if (source / "generation_config.json").exists():
-        return transformers.GenerationConfig.from_pretrained(source)
-    return transformers.GenerationConfig.from_model_config(model_config)
+        return GenerationConfig.from_pretrained(source)
+    return GenerationConfig.from_model_config(model_config)
 
 
 def stop_tokens(generation_config: Any) -> list[int]:
@@ -184,30 +178,24 @@ def name_of(model: Any, module: nn.Module) -> str:
     return next(name for name, candidate in model.named_modules() if candidate is module)
 
 
-def auto_class(settings: Any) -> Any:
-    """The published architecture: a multimodal model keeps its vision tower."""
-    is_multimodal = type(settings) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    has_text_model = settings.get_text_config() is not settings
-    return AutoModelForImageTextToText if is_multimodal and has_text_model else AutoModelForCausalLM
-
-
-def attention(settings: Any) -> dict[str, str]:
-    """PyTorch's fused attention cannot soft-cap its scores, and some versions skip the cap."""
-    is_capped = getattr(settings.get_text_config(), "attn_logit_softcapping", None)
-    return {"attn_implementation": "eager"} if is_capped else {}
+def architecture(settings: Any, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
+    """The published class, with any vision tower, and the options to build it with."""
+    text = settings.get_text_config()
+    options = {"config": settings, "trust_remote_code": trust_remote_code}
+    if getattr(text, "attn_logit_softcapping", None):  # fused attention may skip the cap
+        options["attn_implementation"] = "eager"
+    if text is not settings and type(settings) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText, options
+    return AutoModelForCausalLM, options
 
 
 def random_model(name: str, trust_remote_code: bool) -> Any:
     settings = config(name, trust_remote_code=trust_remote_code)
     vars(settings).pop("quantization_config", None)
+    auto_class, options = architecture(settings, trust_remote_code)
     with loading(name):
-        model = auto_class(settings).from_config(
-            settings,
-            dtype=torch.float32,
-            trust_remote_code=trust_remote_code,
-            **attention(settings),
-        )
-    model.generation_config = generation_config(name, settings)
+        model = auto_class.from_config(dtype=torch.float32, **options)
+        model.generation_config = generation_config(name, settings)
     return model
 
 
@@ -217,48 +205,55 @@ def meta_model(name: str, *, trust_remote_code: bool = False) -> Any:
         return random_model(name, trust_remote_code)
 
 
-def base_model(name: str, dtype: Any, load_in_4bit: bool, device: Any, trust: bool) -> Any:
-    """The stored model, without the adapter that `name` may be."""
-    base, settings = base_of(name), config(name, trust_remote_code=trust)
-    options: dict[str, Any] = attention(settings)
-    if is_4bit(base):
-        settings.quantization_config["bnb_4bit_compute_dtype"] = dtype
-        options["device_map"] = {"": device}
-    elif load_in_4bit:
-        if hasattr(settings, "quantization_config"):
-            raise ValueError(f"{base} is quantised already; drop --load-in-4bit")
-        options["quantization_config"] = nf4(meta_model(base, trust_remote_code=trust), dtype)
-        options["device_map"] = {"": device}
-    with loading(base):
-        model, report = auto_class(settings).from_pretrained(
-            base,
-            config=settings,
-            dtype=dtype,
-            trust_remote_code=trust,
-            ignore_mismatched_sizes=True,  # so that they are in the report
-            output_loading_info=True,
-            **options,
-        )
+def pretrained(
+    name: str,
+    *,
+    dtype: torch.dtype | str,
+    load_in_4bit: bool = False,
+    device: torch.device | str = "cpu",  # for 4-bit weights only; other models stay on the CPU
+    trust_remote_code: bool = False,
+) -> Any:
+    """The stored model. If `name` is an adapter, that is on it, unmerged and trainable."""
+    settings = config(name, trust_remote_code=trust_remote_code)
+    auto_class, options = architecture(settings, trust_remote_code)
+    options.update(dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True)
+    with loading(describe_base(name)):
+        if is_4bit(name):
+            settings.quantization_config["bnb_4bit_compute_dtype"] = dtype
+            options["device_map"] = {"": device}
+        elif load_in_4bit:
+            if hasattr(settings, "quantization_config"):
+                raise ValueError("it is quantised in another way; drop --load-in-4bit")
+            skeleton = meta_model(name, trust_remote_code=trust_remote_code)
+            options.update(quantization_config=nf4(skeleton, dtype), device_map={"": device})
+        model, report = auto_class.from_pretrained(base_of(name), **options)
         unexpected = [key for key in report["unexpected_keys"] if not re.search(UNUSED, key)]
         require_none(report["missing_keys"], "are missing")
         require_none(unexpected, "have no place in the model that its config describes")
         require_none(
-            [key for key, *_ in report["mismatched_keys"]], "differ from its config in size"
+            [key for key, *_ in report["mismatched_keys"]], "do not have its config's size"
         )
-    model.generation_config = generation_config(name, settings)
-    return model
+        model.generation_config = generation_config(name, settings)
+        if dtype == torch.float32 and not (load_in_4bit or is_4bit(name)):
+            model.float()  # MXFP4 may be dequantised to bfloat16 regardless
+        for layer in model.modules():
+            if type(layer).__name__ == "Linear4bit":
+                if getattr(layer.weight, "quant_state", None) is None:
+                    raise ValueError("its config says 4 bits, but its weights are not")
+                layer.support_avx512bf16_for_cpu = False  # that kernel is for inference only
+    return with_stored_adapter(model, name) if adapter_config(name) else model
 
 
-def require_none(keys: Any, problem: str) -> None:
+def require_none(keys: Collection[str], problem: str) -> None:
     if keys:
         raise ValueError(f"{len(keys)} of its weights {problem}, such as {min(keys)}")
 
 
-def nf4(model: Any, dtype: torch.dtype) -> Any:
+def nf4(model: Any, dtype: torch.dtype | str) -> Any:
     """QLoRA's format, for the layers that LoRA can adapt."""
     adaptable = linear_layers(model, text_parts(model)[0])
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    return BitsAndBytesConfig(
+    return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
@@ -341,7 +336,8 @@ def stored_adapter(model: Any, name: str) -> tuple[Any, dict[str, Tensor]]:
 
 
 def with_adapter(model: Any, settings: Any) -> Any:
-    model = peft.get_peft_model(model, settings)
+    with loading("an adapter on this model"):
+        model = peft.get_peft_model(model, settings)
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
@@ -354,7 +350,7 @@ def with_stored_adapter(model: Any, name: str) -> Any:
         embedding = name_of(model, model.get_input_embeddings())
         for key, weight in weights.items():  # an adapter that added tokens holds whole embeddings
             if re.search(rf"\.{embedding}(\.token_adapter)?(\.base_layer)?\.weight$", key):
-                model.resize_token_embeddings(len(weight), mean_resizing=False)
+                model.resize_token_embeddings(len(weight))
         model = with_adapter(model, settings)
         report = peft.set_peft_model_state_dict(model, weights)
         own = {key for key, weight in model.named_parameters() if weight.requires_grad}
@@ -373,19 +369,9 @@ def untie_adapted_head_(model: Any) -> None:
         model.config.get_text_config().tie_word_embeddings = False
 
 
-def frozen(
-    name: str,
-    *,
-    dtype: torch.dtype,
-    load_in_4bit: bool = False,
-    device: str | torch.device = "cpu",  # for 4-bit weights only; other models stay on the CPU
-    trust_remote_code: bool = False,
-) -> Any:
-    """A model that will only score or generate."""
-    model = base_model(name, dtype, load_in_4bit, device, trust_remote_code)
-    if adapter_config(name):
-        model = with_stored_adapter(model, name)
-    return model.requires_grad_(False).eval()
+def frozen(name: str, **options: Any) -> Any:
+    """A model that will only score or generate. The options are those of `pretrained`."""
+    return pretrained(name, **options).requires_grad_(False).eval()
 
 
 def trainable(
@@ -394,57 +380,52 @@ def trainable(
     dtype: torch.dtype,  # of the arithmetic
     lora: Lora | None = None,
     from_scratch: bool = False,
-    load_in_4bit: bool = False,
-    device: str | torch.device = "cpu",
     seed: int = 0,
-    trust_remote_code: bool = False,
+    **options: Any,  # those of `pretrained`
 ) -> Any:
     """The model to train: float32 where it is trainable, and with dropout off."""
     transformers.set_seed(seed)
     if from_scratch:
-        model = random_model(name, trust_remote_code)
-    elif not lora and (load_in_4bit or is_4bit(name)):
-        raise ValueError("4-bit weights cannot be trained themselves; pass --lora")
+        model = random_model(name, options.get("trust_remote_code", False))
+    elif not lora and (options.get("load_in_4bit") or is_4bit(name)):
+        raise ValueError(f"4-bit weights train only with --lora: {describe_base(name)}")
     else:
-        dtype = dtype if lora else torch.float32
-        model = base_model(name, dtype, load_in_4bit, device, trust_remote_code)
+        model = pretrained(name, dtype=dtype if lora else torch.float32, **options)
 
-    if adapter_config(name) and not from_scratch:
-        model = with_stored_adapter(model, name)
-        if not lora:
-            untie_adapted_head_(unwrap(model))
-            model = model.merge_and_unload()
-            model.has_merged_adapter = True  # for dither_
-    elif lora:
-        model = with_adapter(model, new_adapter(model, lora))
-    if not lora:
-        model.requires_grad_(False)  # a vision or audio tower stays as it is
-        for part in text_parts(model):
-            part.float().requires_grad_(True)
+    has_adapter = isinstance(model, peft.PeftModel)
+    if lora:
+        return (model if has_adapter else with_adapter(model, new_adapter(model, lora))).eval()
+    if has_adapter:
+        untie_adapted_head_(unwrap(model))
+        model = model.merge_and_unload()
+        model.has_merged_adapter = True  # for dither_
+    model.requires_grad_(False)  # a vision or audio tower stays as it is
+    for part in text_parts(model):
+        part.requires_grad_(True)
     return model.eval()
 
 
 def grid_of(weight: Tensor) -> torch.dtype:
     """The coarsest type that holds these values exactly."""
+    parts = weight.flatten().split(CHUNK)
     for dtype in DROPPED_BITS:
-        if torch.equal(weight.to(dtype).to(weight.dtype), weight):
+        if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts):
             return dtype
     return weight.dtype
 
 
-def dithered(weight: Tensor, grid: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Float32 values, each moved at random by less than half the spacing of `grid`.
+def add_rounding_noise_(weight: Tensor, grid: torch.dtype, generator: torch.Generator) -> None:
+    """Move each float32 value at random, by less than half the spacing of `grid`.
 
     One that was on the grid still rounds to itself. Any other now rounds stochastically.
     """
     half = 2 ** (DROPPED_BITS[grid] - 1)
-    # Drawn on the CPU, to be the same on any device, and repeated, to be fast. The period is prime.
-    period = min(weight.numel(), 1_000_003)
-    noise = torch.randint(1 - half, half, (period,), dtype=torch.int32, generator=generator)
-    noise = noise.to(weight.device).repeat(weight.numel() // period + 1)
-    noise = noise[: weight.numel()].view(weight.shape)
-    moved = (weight.view(torch.int32) + noise).view(torch.float32)
-    return torch.where(weight == 0, weight, moved)
+    parts = weight.view(-1).split(CHUNK)
+    # Drawn on the CPU, to be the same on any device, and once for all parts, to be fast.
+    noise = torch.randint(1 - half, half, parts[0].shape, dtype=torch.int32, generator=generator)
+    noise = noise.to(weight.device)
+    for part in parts:
+        part.view(torch.int32).add_(noise[: len(part)] * (part != 0))
 
 
 def autocast_matrices(model: Any) -> list[Tensor]:
@@ -454,7 +435,6 @@ def autocast_matrices(model: Any) -> list[Tensor]:
     return [weight for weight in weights if weight.ndim >= 2]
 
 
-@torch.no_grad()
 def dither_(model: Any, seed: int) -> None:
     """Let bfloat16 arithmetic see small updates.
 
@@ -465,6 +445,6 @@ def dither_(model: Any, seed: int) -> None:
     is_merged = getattr(model, "has_merged_adapter", False)  # a small update, made already
     for weight in autocast_matrices(model):
         if weight.requires_grad:
-            grid = torch.bfloat16 if is_merged else grid_of(weight)
+            grid = torch.bfloat16 if is_merged else grid_of(weight.data)
             if grid in DROPPED_BITS:
-                weight.copy_(dithered(weight, grid, generator))
+                add_rounding_noise_(weight.data, grid, generator)
