@@ -54,12 +54,13 @@ def main() -> None:
     with redirect_stdout(sys.stderr):  # a pipe gets the replies alone
         config = parse(Config, __doc__)
         chat_format = ChatFormat(config)
+        is_plain = config.raw or not chat_format.tokenizer.chat_template
         model = build_frozen(config.model, config, Plan())
     opening = [{"role": "system", "content": config.system}] if config.system else []
     messages = list(opening)
 
     for turn, line in enumerate(lines()):
-        if not line.strip() or chat_format.is_plain:
+        if not line.strip() or is_plain:
             messages = list(opening)
         if not line.strip():
             continue
@@ -74,7 +75,7 @@ def main() -> None:
         (reply,) = Sampler(model, config, chat_format.stops, filters(config), printer)(
             [prompt], turn
         )
-        print()
+        print(reply.text(chat_format.tokenizer)[printer.shown :])
         messages.append({"role": "assistant", "content": reply.text(chat_format.tokenizer)})
 
 

@@ -19,23 +19,13 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
+from torch.optim import AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
 from lib import agc, load, losses, ranks
 from lib.batching import Batch, micro_batches
-from lib.config import (
-    SamplingConfig,
-    TeacherConfig,
-    TrainConfig,
-    flag,
-)
-from lib.data import (
-    Data,
-    Example,
-    continued,
-    count_scored,
-    read_prompts,
-)
+from lib.config import SamplingConfig, TeacherConfig, TrainConfig, flag
+from lib.data import Data, Example, continued, count_scored, read_prompts
 from lib.errors import UserError
 from lib.model import DDP_OPTIONS, Policy, build_frozen, build_model, parameter_groups
 from lib.run import Metrics, Run, as_model, launch, parse, plan_memory, require_finite
@@ -138,9 +128,7 @@ def main() -> None:
     sampler = Sampler(model, config, data.stops)
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model)
-    optimizer = torch.optim.AdamW(
-        parameter_groups(model, config.weight_decay), config.lr, fused=True
-    )
+    optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
     scheduler = LambdaLR(optimizer, schedule)
 
     with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
+from torch.optim import AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
 from lib import agc, head, losses, ranks, schedules
@@ -35,18 +36,14 @@ from lib.config import (
     flag,
     flags,
 )
-from lib.data import (
-    Data,
-    Example,
-    continued,
-    count_scored,
-    read_prompts,
-)
+from lib.data import Example, continued, count_scored, read_prompts
 from lib.errors import UserError
 from lib.model import DDP_OPTIONS, Policy, build_model, parameter_groups
 from lib.run import Metrics, Reward, Run, launch, parse, plan_memory, require_finite
 from lib.sampling import Reply, Sampler
 from lib.teacher import Teacher
+
+Parts = dict[str, float]  # a reply's reward, and any named parts of it
 
 
 @dataclass(frozen=True)
@@ -69,9 +66,7 @@ class Config(SamplingConfig, TeacherConfig, TrainConfig):
         if len(self.reward) != 1:
             raise UserError("give one --reward; to combine several, return a dict of named parts")
         if not self.temperature or (self.advantage == "group" and self.group_size < 2):
-            raise UserError(
-                "PPO compares samples: it needs --temperature above 0, --group-size above 1"
-            )
+            raise UserError("to compare samples, PPO needs --temperature > 0 and --group-size > 1")
 
 
 @dataclass
@@ -90,48 +85,48 @@ def score(temperature: float, with_entropy: bool, logits: Tensor, targets: Tenso
     return torch.stack([logp, losses.entropy(logits) if with_entropy else logp * 0], -1)
 
 
-@torch.no_grad()
+def kl_estimates(config: Config, teacher: Teacher, examples: list[Example], logp: Tensor) -> Tensor:
+    def teacher_logp(batch: Batch) -> Tensor:
+        return teacher.model(batch, partial(score, config.temperature, False)).scores[:, 0]
+
+    with torch.no_grad():
+        return logp - gather_per_token(examples, teacher.layout, teacher_logp)
+
+
 def rollouts(
     config: Config,
     teacher: Teacher | None,
     replies: list[Reply],
-    rewards: list[dict[str, float]],
+    rewards: list[Parts],
     metrics: Metrics,
 ) -> list[Example]:
     """The replies as examples, each with its tokens' advantages."""
     examples = [Example([continued(reply.prompt, reply.ids)]) for reply in replies]
     lengths = [len(reply.ids) for reply in replies]
     logp, entropy, values = torch.tensor([row for reply in replies for row in reply.stats]).T
-    kl = torch.zeros_like(logp)
-    if teacher:
-        measure = partial(score, config.temperature, False)
-        kl = logp - gather_per_token(
-            examples, teacher.layout, lambda batch: teacher.model(batch, measure).scores[:, 0]
-        )
+    kl = kl_estimates(config, teacher, examples, logp) if teacher else torch.zeros_like(logp)
 
-    groups = torch.tensor([parts["reward"] for parts in rewards]).view(-1, config.group_size)
-    by_group = config.advantage == "group"
     # Groups are standardised before the KL penalty, which a group of equal rewards would blow up.
-    final = losses.standardise(groups) if by_group else groups
+    groups = torch.tensor([parts["reward"] for parts in rewards]).view(-1, config.group_size)
+    final = losses.standardise(groups) if config.advantage == "group" else groups
     token_rewards = -config.kl_weight * kl
     token_rewards[torch.tensor(lengths).cumsum(0) - 1] += final.flatten()  # on each last token
-    # By group, the values are 0 and lambda is 1, so this is just the reward still to come.
-    lam = 1.0 if by_group else config.gae_lambda
-    episodes = zip(token_rewards.split(lengths), values.split(lengths), strict=True)
-    advantages = torch.cat([losses.gae(r, v, lam=lam) for r, v in episodes])
-    returns = values if by_group else advantages + values
-    advantages = advantages if by_group else losses.standardise(advantages)
+
+    episodes = list(zip(token_rewards.split(lengths), values.split(lengths), strict=True))
+    if config.advantage == "group":  # with values of 0, this is just the reward still to come
+        advantages, returns = torch.cat([losses.gae(r, v, lam=1) for r, v in episodes]), values
+    else:
+        advantages = torch.cat([losses.gae(r, v, lam=config.gae_lambda) for r, v in episodes])
+        advantages, returns = losses.standardise(advantages), advantages + values
     columns = [column.split(lengths) for column in (logp, advantages, returns)]
     for example, *fields in zip(examples, *columns, strict=True):
         example.extra = Rollout(*fields)
 
-    if ranks.rank() == 0:  # every rank has all of these
-        for parts in rewards:
-            metrics.mean(**parts)
-        compared = groups if config.group_size > 1 else groups.T
-        metrics.mean(kl=kl, entropy=entropy, length=lengths)
-        metrics.mean(tied_fraction=compared.amax(-1) == compared.amin(-1))
-        metrics.mean(truncated_fraction=[reply.truncated for reply in replies])
+    for parts in rewards:
+        metrics.mean(**parts)
+    compared = groups if config.group_size > 1 else groups.T
+    metrics.mean(kl=kl, entropy=entropy, tied_fraction=compared.amax(-1) == compared.amin(-1))
+    metrics.mean(length=lengths, truncated_fraction=[reply.truncated for reply in replies])
     return examples
 
 
@@ -141,9 +136,8 @@ def ppo_loss(config: Config, policy: Policy, batch: Batch, tokens: int, metrics:
     advantages = concat([example.extra.advantages for example in batch.examples], np.float32)
     returns = concat([example.extra.returns for example in batch.examples], np.float32)
     measure = partial(score, config.temperature, config.entropy_weight > 0)
-    output = policy(
-        batch, measure, keep_logits=config.temperature == 1 and not config.entropy_weight
-    )
+    is_lean = config.temperature == 1 and not config.entropy_weight  # it keeps only the logits
+    output = policy(batch, measure, keep_logits=is_lean)
     logp, entropy = output.scores.unbind(-1)  # (N,), (N,)
 
     value_loss = losses.value_error(output.values, returns)
@@ -154,30 +148,18 @@ def ppo_loss(config: Config, policy: Policy, batch: Batch, tokens: int, metrics:
     return loss.sum() / tokens
 
 
-def sample(
-    config: Config,
-    data: Data,
-    sampler: Sampler,
-    reward: Reward,
-    prompts: list[Example],
-    step: int = -1,
-) -> tuple[list[Example], list[Reply], list[dict[str, float]]]:
-    """A group for each prompt: the prompt repeated, its replies, and their rewards."""
-    prompts = [prompt for prompt in prompts for _ in range(config.group_size)]
-    replies = sampler([prompt.sequences[0].ids for prompt in prompts], step)
-    texts = [
-        (p, r.text(data.tokenizer), r.truncated) for p, r in zip(prompts, replies, strict=True)
-    ]
-    return prompts, replies, reward(texts)
-
-
 @torch.no_grad()
 def validate(
-    config: Config, data: Data, sampler: Sampler, reward: Reward, teacher: Teacher | None
+    config: Config,
+    sampler: Sampler,
+    reward: Reward,
+    teacher: Teacher | None,
+    prompts: list[Example],
 ) -> dict[str, float]:
     metrics, model = Metrics(), sampler.model
-    _, replies, rewards = sample(config, data, sampler, reward, data.held_out)
-    examples = rollouts(config, teacher, replies, rewards, metrics)
+    prompts = [prompt for prompt in prompts for _ in range(config.group_size)]
+    replies = sampler([prompt.sequences[0].ids for prompt in prompts])
+    examples = rollouts(config, teacher, replies, reward(prompts, replies), metrics)
     tokens = count_scored(examples)
     for batch in micro_batches(examples, model.layout):
         metrics.sum(loss=ppo_loss(config, Policy(model), batch, tokens, metrics))
@@ -186,13 +168,13 @@ def validate(
 
 def main() -> None:
     config = parse(Config, __doc__)
-    reward = Reward(config.reward[0])
     data = read_prompts(config, config.max_new_tokens)
+    reward = Reward(config.reward[0], data.tokenizer)
     if config.dry_run:
         data.preview()
-        return ranks.say(
-            f"the reply '42' to example 1 earns {reward([(data.train[0], '42', False)])[0]}"
-        )
+        ids = data.tokenizer.encode("42", add_special_tokens=False)
+        reply = Reply(0, np.array([]), [-1], np.array([]), ids=[*ids, -1])
+        return ranks.say(f"the reply '42' to example 1 earns {reward(data.train[:1], [reply])[0]}")
     config = config.with_default_lr(schedules.preference_lr(config.width, data.steps, config.lora))
     schedule = config.lr_schedule(data.steps)
 
@@ -202,20 +184,18 @@ def main() -> None:
     sampler = Sampler(model, config, data.stops)
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model)
-    optimizer = torch.optim.AdamW(
-        parameter_groups(model, config.weight_decay), config.lr, fused=True
-    )
+    optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
     scheduler = LambdaLR(optimizer, schedule)
 
     with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:
         start, tied = run.resume(), []
         if run.validation_due():
-            run.add_validation(validate(config, data, sampler, reward, teacher))
+            run.add_validation(validate(config, sampler, reward, teacher, data.held_out))
 
         for step in range(start, data.steps):
-            prompts, replies, rewards = sample(
-                config, data, sampler, reward, data.batch(step), step
-            )
+            prompts = [prompt for prompt in data.batch(step) for _ in range(config.group_size)]
+            replies = sampler([prompt.sequences[0].ids for prompt in prompts], step)
+            rewards = reward(prompts, replies)
             run.log_samples(prompts, replies, rewards)
             metrics, passes = Metrics(), []
             examples = rollouts(config, teacher, replies, rewards, metrics)
@@ -248,7 +228,7 @@ def main() -> None:
             run.count_step(passes[0] | {"clip_fraction": passes[-1].get("clip_fraction", 0.0)})
             tied.append(passes[0]["tied_fraction"])
             if run.validation_due():
-                run.add_validation(validate(config, data, sampler, reward, teacher))
+                run.add_validation(validate(config, sampler, reward, teacher, data.held_out))
             run.log_and_checkpoint()
             if run.should_stop:
                 break

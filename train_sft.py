@@ -16,19 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
+from torch.optim import AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
 from lib import agc, head, ranks
 from lib.batching import Batch, micro_batches, separate
-from lib.config import (
-    TrainConfig,
-    flag,
-)
-from lib.data import (
-    Example,
-    count_scored,
-    read_chats,
-)
+from lib.config import TrainConfig, flag
+from lib.data import Example, count_scored, read_chats
 from lib.model import DDP_OPTIONS, Model, Policy, build_model, parameter_groups
 from lib.run import Metrics, Run, launch, parse, plan_memory, require_finite
 
@@ -73,9 +67,7 @@ def main() -> None:
     model = build_model(config, plan_memory(config, data), data.stops)
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model, balance_experts=True)
-    optimizer = torch.optim.AdamW(
-        parameter_groups(model, config.weight_decay), config.lr, fused=True
-    )
+    optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
     scheduler = LambdaLR(optimizer, schedule)
 
     with Run(config, data, model, optimizer=optimizer, scheduler=scheduler) as run:

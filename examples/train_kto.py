@@ -17,21 +17,13 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
+from torch.optim import AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
 from lib import agc, ranks, schedules
 from lib.batching import Batch, concat, micro_batches
-from lib.config import (
-    Positive,
-    TeacherConfig,
-    TrainConfig,
-    flag,
-)
-from lib.data import (
-    Example,
-    is_true,
-    read_chats,
-)
+from lib.config import Positive, TeacherConfig, TrainConfig, flag
+from lib.data import Example, is_true, read_chats
 from lib.model import DDP_OPTIONS, Model, Policy, build_model, parameter_groups
 from lib.run import Metrics, Run, launch, parse, plan_memory, require_finite
 from lib.teacher import Teacher
@@ -83,9 +75,7 @@ def main() -> None:
     teacher = Teacher(model, config)
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model)
-    optimizer = torch.optim.AdamW(
-        parameter_groups(model, config.weight_decay), config.lr, fused=True
-    )
+    optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
     scheduler = LambdaLR(optimizer, schedule)
 
     with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from . import head, load, prefix_tree, ranks
@@ -112,10 +112,6 @@ class Model(nn.Module):
         with torch.autocast(hidden.device.type, enabled=False):
             return self.value_head(hidden.float())[:, 0]
 
-    def generate(self, **options: Any) -> Tensor:
-        with self.autocast():
-            return load.unwrap(self.model).generate(**options)
-
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.named_parameters() if p.requires_grad and p.numel()}
 
@@ -131,6 +127,16 @@ class Model(nn.Module):
             for name, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, name, filling[parameter])  # tied weights stay tied
         return twin
+
+    def sampling_copy(self) -> "Model":
+        """Whole and uncompiled, with its weights rounded once and not by autocast at each token."""
+        weights = {}
+        for name, weight in self.named_parameters():
+            if weight.dtype == torch.float32 or self.plan.shard:
+                dtype = self.dtype if name.startswith("model.") else weight.dtype
+                weights[name] = ranks.full_tensor(weight.to(dtype))
+        twin = self.frozen_copy(weights, wrapped=False)
+        return twin.to(ranks.device()) if self.plan.shard else twin
 
 
 def parameter_groups(model: Model, weight_decay: float) -> list[dict[str, Any]]:
@@ -261,7 +267,6 @@ def wrap_blocks(model: Model) -> None:
         for block in blocks:
             fully_shard(block, mesh=mesh, mp_policy=precision)
         fully_shard(model, mesh=mesh, reshard_after_forward=True)  # or a teacher would go stale
-        register_fsdp_forward_method(model, "generate")
 
 
 def fingerprint(model: nn.Module) -> str:

@@ -1,11 +1,12 @@
-"""The processes of one job, which torch.distributed calls ranks. Each drives one GPU."""
+"""The processes of one job, which torch.distributed calls ranks. Each drives one GPU.
+
+run/launch.py joins them in a process group.
+"""
 
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -13,8 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from tqdm import tqdm
-
-from .errors import UserError
 
 T = TypeVar("T")
 # Python objects travel in a process group of their own, whose time limit outlasts any download.
@@ -61,10 +60,13 @@ def wait() -> None:
     gather(None)
 
 
-def divide(work: Callable[[Sequence[Any]], list[T]], items: Sequence[Any]) -> list[T]:
-    """work(items), with each rank doing a slice and getting every result."""
-    start, end = rank() * len(items) // size(), (rank() + 1) * len(items) // size()
-    return [result for results in gather(work(items[start:end])) for result in results]
+def my_slice(items: list[T]) -> list[T]:
+    return items[rank() * len(items) // size() : (rank() + 1) * len(items) // size()]
+
+
+def gather_lists(mine: list[T]) -> list[T]:
+    """Every rank's list, end to end. This undoes my_slice."""
+    return [item for theirs in gather(mine) for item in theirs]
 
 
 @contextmanager
@@ -75,44 +77,3 @@ def one_first() -> Iterator[None]:
     yield
     if local_rank() == 0:
         wait()
-
-
-def agree_on_prefix(store: dist.Store, my_rank: int, world_size: int) -> str:
-    """After a restart, torchrun's store still holds the dead ranks' addresses.
-
-    So each attempt keeps its keys under a new prefix, which rank 0 sends to every rank that asks.
-    """
-    if my_rank > 0:
-        request = store.add("requests", 1)
-        prefix = store.get(f"answer/{request}").decode()
-        store.add(prefix, 1)  # counts the ranks that have it
-        return prefix
-    prefix = os.urandom(8).hex()
-    while store.add(prefix, 0) < world_size - 1:
-        requests = store.add("requests", 0)
-        for request in range(max(0, requests - world_size), requests):
-            store.set(f"answer/{request + 1}", prefix)
-        time.sleep(0.01)
-    return prefix
-
-
-def init_process_group() -> None:
-    global cpu_group
-    if torch.cuda.is_available():
-        if local_rank() >= torch.cuda.device_count():
-            raise UserError("there are more ranks than GPUs; use --nproc-per-node gpu")
-        torch.cuda.set_device(device())
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        store, my_rank, world_size = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(agree_on_prefix(store, my_rank, world_size), store)
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=my_rank, world_size=world_size)
-        cpu_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-
-
-def destroy_process_group() -> None:
-    global cpu_group
-    wait()
-    if dist.is_initialized():
-        dist.destroy_process_group()
-        cpu_group = None  # joins its threads, which can abort a process that exits before them

@@ -1,4 +1,4 @@
-"""The four main objectives and their loop, one sequence at a time through the stock model.
+"""The objectives and their loop, one sequence at a time through the stock model.
 
 Nothing here comes from lib.
 """
@@ -110,7 +110,7 @@ def train(script, folder, rows, steps, lr, teacher=None, agc=0):
     weights.sort(key=lambda w: w.ndim == 1)  # in the order of the scripts' parameter groups
     optimizer, history = torch.optim.AdamW(weights, lr, weight_decay=0), []
     for step in range(1, steps + 1):
-        loss = globals()[script](model, reference, rows)
+        loss = globals().get(script, script)(model, reference, rows)
         optimizer.zero_grad()
         loss.backward()
         with torch.no_grad():
@@ -127,3 +127,81 @@ def train(script, folder, rows, steps, lr, teacher=None, agc=0):
                 if teacher == "snapshot" and step % 2 == 0:
                     theirs.copy_(ours)
     return history
+
+
+def preference(kind, beta, extra=0.0):
+    """DPO's other losses. `extra` is the label smoothing, or the weight of the SFT term."""
+
+    def loss(model, reference, rows):
+        terms, chosen_logps = [], []
+        for row in rows:
+            chats = [[user(row["prompt"]), assistant(row[k])] for k in ("chosen", "rejected")]
+            (c, r), (ref_c, ref_r) = (
+                [reply_logps(m, x) for x in chats] for m in (model, reference)
+            )
+            margin = (c - ref_c).sum() - (r - ref_r).sum()
+            forms = {
+                "hinge": (1 - beta * margin).clamp(min=0),
+                "ipo": ((c - ref_c).mean() - (r - ref_r).mean() - 1 / (2 * beta)) ** 2,
+                "simpo": F.softplus(0.5 - beta * (c.mean() - r.mean())),
+                "smoothed": (1 - extra) * F.softplus(-beta * margin)
+                + extra * F.softplus(beta * margin),
+                "sft": F.softplus(-beta * margin),
+            }
+            terms.append(forms[kind])
+            chosen_logps.append(c)
+        return torch.stack(terms).mean() - extra * (kind == "sft") * torch.cat(chosen_logps).mean()
+
+    return loss
+
+
+def ppo(folder, steps, rewards, use_gae, kl_weight, passes, temperature, entropy_weight):
+    """Train on these (prompt, reply) lists, in groups of 3. Returns the model and its log."""
+    model, reference = load_model(folder), load_model(folder)
+    critic = torch.nn.Linear(model.config.hidden_size, 1)
+    torch.nn.init.zeros_(critic.weight), torch.nn.init.zeros_(critic.bias)
+    weights, logs = [*model.parameters(), *critic.parameters()], []
+    optimizer = torch.optim.AdamW(weights, 0.003, weight_decay=0)
+
+    def scores(net, prompt, reply):
+        hidden = net.model(torch.tensor([prompt + reply[:-1]])).last_hidden_state[0, -len(reply) :]
+        policy = torch.distributions.Categorical(logits=net.lm_head(hidden) / temperature)
+        return (
+            policy.log_prob(torch.tensor(reply)),
+            policy.entropy(),
+            critic(hidden)[:, 0] * use_gae,
+        )
+
+    for samples, earned in zip(steps, torch.tensor(rewards).view(len(steps), -1, 3), strict=True):
+        if not use_gae:
+            spread = earned.std(1, correction=0, keepdim=True) + 1e-4
+            earned = (earned - earned.mean(1, keepdim=True)) / spread
+        tokens = []  # for each: old logp, KL, value, advantage
+        with torch.no_grad():
+            for sample, final in zip(samples, earned.flatten(), strict=True):
+                logp, _, values = scores(model, *sample)
+                kl, rows = (logp - scores(reference, *sample)[0]) * (kl_weight > 0), []
+                advantage, future = 0.0, final
+                for t in reversed(range(len(logp))):
+                    error = -kl_weight * kl[t] + future - values[t]
+                    advantage, future = error + (0.95 if use_gae else 1) * advantage, values[t]
+                    rows.insert(0, [logp[t], kl[t], values[t], advantage])
+                tokens += rows
+        old_logp, kl, old_values, advantages = torch.tensor(tokens).T
+        returns = (old_values + advantages) * use_gae
+        if use_gae:
+            advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-4)
+        for number in range(passes):
+            each = [scores(model, *sample) for sample in samples]
+            logp, entropy, values = map(torch.cat, zip(*each, strict=True))
+            ratio = (logp - old_logp).exp()
+            loss = -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
+            loss = loss + 0.1 * ((values - returns) ** 2).mean() - entropy_weight * entropy.mean()
+            optimizer.zero_grad()
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            if number == 0:
+                log = dict(loss=loss, grad_norm=norm, kl=kl.mean(), entropy=entropy.mean())
+                logs.append({name: value.item() for name, value in log.items()})
+            optimizer.step()
+    return model, logs

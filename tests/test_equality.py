@@ -90,42 +90,6 @@ def test_every_metric_is_the_same_on_any_number_of_ranks(script, tiny, tmp_path)
             )
 
 
-@pytest.mark.parametrize(
-    "flags, first_loss",
-    [
-        ("--loss hinge", 1),
-        ("--loss ipo", 25),
-        ("--label-smoothing 0.2", math.log(2)),
-        (
-            "--sft-weight 0.5",
-            lambda sides: math.log(2) - 0.5 * torch.cat([c for c, _ in sides]).mean(),
-        ),
-        (
-            "--loss simpo",
-            lambda sides: (
-                sum(-torch.sigmoid(2 * (c.mean() - r.mean()) - 0.5).log() for c, r in sides) / 5
-            ),
-        ),
-    ],
-)
-def test_dpo_variants(flags, first_loss, tiny, tmp_path):
-    rows, model = plain.rows("dpo"), plain.load_model(tiny)
-    if callable(first_loss):
-        chats = [
-            [[plain.user(r["prompt"]), plain.assistant(r[k])] for k in ("chosen", "rejected")]
-            for r in rows
-        ]
-        first_loss = first_loss(
-            [[plain.reply_logps(model, side) for side in pair] for pair in chats]
-        ).item()
-    data = write_rows(tmp_path / "rows.jsonl", rows)
-    metrics = run(
-        "dpo", tiny, data, tmp_path / "out", f"{flags} --max-steps 3 --lr 1e-3 --micro-tokens 50"
-    ).metrics
-    assert metrics[0]["loss"] == pytest.approx(first_loss, rel=1e-5)
-    assert metrics[-1]["loss"] < metrics[0]["loss"]
-
-
 @pytest.mark.parametrize("lora", ["", "--lora --lora-r 4"])
 def test_sharding_under_bfloat16_stays_close(lora, tiny, tmp_path):
     flags = f"{lora} --dtype bfloat16 --max-steps 4 --lr 1e-3 --teacher ema --shard"
@@ -157,3 +121,22 @@ def test_a_new_adapter_learns_under_agc_and_bfloat16(tiny, tmp_path):
     assert result.metrics[0]["loss"] == pytest.approx(math.log(2), abs=5e-3)
     assert result.metrics[-1]["loss"] < 0.4
     assert {w.dtype for w in result.weights.values()} == {torch.float32}
+
+
+VARIANTS = {
+    "--loss hinge --beta 0.2": plain.preference("hinge", 0.2),
+    "--loss ipo": plain.preference("ipo", 0.1),
+    "--loss simpo": plain.preference("simpo", 2.0),
+    "--label-smoothing 0.2": plain.preference("smoothed", 0.1, 0.2),
+    "--sft-weight 0.5": plain.preference("sft", 0.1, 0.5),
+}
+
+
+@pytest.mark.parametrize("flags", VARIANTS)
+def test_dpo_variants_away_from_a_margin_of_zero(flags, tiny, tmp_path):
+    rows, more = plain.rows("dpo"), "--max-steps 4 --lr 1e-3 --schedule constant --micro-tokens 50"
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    metrics = run("dpo", tiny, data, tmp_path / "out", f"{flags} {more}").metrics
+    expected = [loss for loss, _, _ in plain.train(VARIANTS[flags], tiny, rows, 4, 1e-3)]
+    assert [line["loss"] for line in metrics] == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert abs(metrics[-1]["reward_margin"]) > 0.1

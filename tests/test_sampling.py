@@ -261,3 +261,65 @@ def test_a_distilled_hint_is_followed_unasked(teacher, tiny, tmp_path):
         for m in (model, student)
     ]
     assert said[0].endswith("no<|im_end|>") and said[1].endswith("yes<|im_end|>")
+
+
+def test_a_reward_may_be_async_and_in_parts_and_its_samples_are_saved(tiny, tmp_path):
+    flags = f"{REWARDS}:judged --max-new-tokens 90 --max-steps 2 --batch-size 2"
+    result = run("ppo", tiny, QUESTIONS, tmp_path / "out", flags)
+    samples = [json.loads(line) for line in (result.folder / "samples.jsonl").open()]
+    assert [sample["step"] for sample in samples] == [1] * 16 + [2] * 16
+    for sample in samples:
+        assert sample["reward"] == len(sample["reply"]) - 1.5 * sample["truncated"]
+        assert sample["prompt"] in QUESTIONS.read_text() and "<|im_end|>" not in sample["reply"]
+    assert any("<|im_start|>" in sample["reply"] for sample in samples)  # the reply as written
+    cut = np.mean([sample["truncated"] for sample in samples[:16]])
+    first = result.metrics[0]
+    assert 0 < cut < 1 and (first["truncated_fraction"], first["reward_cut"]) == (cut, -1.5 * cut)
+    assert "sample (reward" in result.output and "no signal" not in result.output
+
+
+def test_tied_groups_are_reported_and_cost_no_pass_or_teacher(tiny, tmp_path):
+    flags = f"{REWARDS}:tied --max-new-tokens 3 --max-steps 2 --kl-weight 0 --save-every 2"
+    result = run("ppo", tiny, QUESTIONS, tmp_path / "out", flags)
+    assert "no signal" in result.output and not list(result.folder.rglob("teacher*"))
+    assert [(m["reward"], m["tied_fraction"], m["tokens"]) for m in result.metrics] == [
+        (1, 1, 0)
+    ] * 2
+
+
+def test_a_dry_run_tries_the_reward_and_a_second_reward_is_refused(tiny, tmp_path):
+    flags = f"{REWARDS}:vowels --dry-run"
+    assert "earns {'reward': 0.0}" in run("ppo", tiny, QUESTIONS, tmp_path, flags).output
+    assert (
+        "dict" in run("ppo", tiny, QUESTIONS, tmp_path, f"{flags} {REWARDS}:tied", ok=False).error
+    )
+
+
+def test_chat_keeps_the_conversation_until_an_empty_line(adapter, tmp_path):
+    typing = "import io, sys; sys.stdin = io.StringIO('Mud?\\nWhy?\\n\\nWhy?\\n')"
+    output = run("chat", adapter, None, tmp_path, "--max-new-tokens 5", prelude=typing).output
+    stock = load_model(adapter)
+
+    def reply(*messages):
+        inputs = plain.TOKENIZER.apply_chat_template(
+            list(messages), add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = stock.generate(**inputs, max_new_tokens=5)[0, inputs["input_ids"].shape[1] :]
+        return plain.TOKENIZER.decode(ids)
+
+    first = reply(user("Mud?"))
+    replies = [first, reply(user("Mud?"), assistant(first), user("Why?")), reply(user("Why?"))]
+    assert output.endswith("".join(f"{text}\n" for text in replies)) and len(set(replies)) > 1
+
+
+def test_plot_draws_runs_and_names_what_it_lacks(tiny, tmp_path):
+    pytest.importorskip("matplotlib")
+    out = run(
+        "sft", tiny, ROOT / "examples/sft.jsonl", tmp_path / "out", "--eval-fraction 0.2"
+    ).folder
+    run("plot", None, None, tmp_path, f"{out} {out}")
+    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert (
+        "token_accuracy" in run("plot", None, None, tmp_path, f"{out} --metrics kl", ok=False).error
+    )
+    assert "cannot read" in run("plot", None, None, tmp_path, str(tmp_path), ok=False).error

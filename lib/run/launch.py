@@ -1,13 +1,16 @@
 """Start a script on this rank, and end it with one line if the user has something to fix."""
 
+import os
 import signal
 import sys
 import time
 import traceback
 import warnings
 from collections.abc import Callable
+from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 import transformers
 
 from .. import load, ranks
@@ -30,6 +33,45 @@ class Interrupted(BaseException):
     """A signal stopped the run, between two steps. The argument is its number."""
 
 
+def agree_on_prefix(store: dist.Store, my_rank: int, world_size: int) -> str:
+    """After a restart, torchrun's store still holds the dead ranks' addresses.
+
+    So each attempt keeps its keys under a new prefix, which rank 0 sends to every rank that asks.
+    """
+    if my_rank > 0:
+        request = store.add("requests", 1)
+        prefix = store.get(f"answer/{request}").decode()
+        store.add(prefix, 1)  # counts the ranks that have it
+        return prefix
+    prefix = os.urandom(8).hex()
+    while store.add(prefix, 0) < world_size - 1:
+        requests = store.add("requests", 0)
+        for request in range(max(0, requests - world_size), requests):
+            store.set(f"answer/{request + 1}", prefix)
+        time.sleep(0.01)
+    return prefix
+
+
+def init_process_group() -> None:
+    if torch.cuda.is_available():
+        if ranks.local_rank() >= torch.cuda.device_count():
+            raise UserError("there are more ranks than GPUs; use --nproc-per-node gpu")
+        torch.cuda.set_device(ranks.device())
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        store, my_rank, world_size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(agree_on_prefix(store, my_rank, world_size), store)
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=store, rank=my_rank, world_size=world_size)
+        ranks.cpu_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+
+
+def destroy_process_group() -> None:
+    ranks.wait()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+        ranks.cpu_group = None  # joins its threads, which could otherwise abort the exit
+
+
 def one_line(error: Exception) -> str | None:
     if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
         return OUT_OF_MEMORY
@@ -49,11 +91,11 @@ def launch(main: Callable[[], None]) -> None:
         warnings.simplefilter("ignore")
         transformers.logging.set_verbosity_error()
     try:
-        ranks.init_process_group()
+        init_process_group()
         main()
-        ranks.destroy_process_group()
+        destroy_process_group()
     except Interrupted as interrupted:
-        ranks.destroy_process_group()
+        destroy_process_group()
         sys.exit(128 + interrupted.args[0])
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

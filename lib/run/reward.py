@@ -6,19 +6,20 @@ import math
 import runpy
 import sys
 import traceback
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import ranks
 from ..data import Example
 from ..errors import OnEveryRank, UserError, error_context
+from ..sampling import Reply
 
 Parts = dict[str, float]  # a plain number is the one part "reward"; named parts add up to that
 
 
 class Reward:
-    def __init__(self, spec: str) -> None:
+    def __init__(self, spec: str, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
         path, _, name = spec.rpartition(":")
         if not Path(path).is_file():
             raise UserError(f"--reward takes FILE.py:FUNCTION, and there is no file {path or name}")
@@ -29,23 +30,23 @@ class Reward:
             raise UserError(f"{path} has no function {name}")
         self.loop = asyncio.new_event_loop()  # one for the run, since a judge's client stays on it
 
-    def __call__(self, samples: Sequence[tuple[Example, str, bool]]) -> list[Parts]:
-        """Score each (prompt, reply, whether it was cut). Every rank does some, and gets all."""
-        results = ranks.divide(lambda mine: self.loop.run_until_complete(self.score(mine)), samples)
-        for (prompt, reply, _), result in zip(samples, results, strict=True):
+    def __call__(self, prompts: list[Example], replies: list[Reply]) -> list[Parts]:
+        """Each rank scores some, concurrently if the function is async, and gets all."""
+        samples = list(zip(prompts, replies, strict=True))
+        tasks = [self.loop.create_task(self.score(*sample)) for sample in ranks.my_slice(samples)]
+        results = ranks.gather_lists([self.loop.run_until_complete(task) for task in tasks])
+        for (prompt, reply), result in zip(samples, results, strict=True):
             if isinstance(result, str):  # a failure travels as text, so that all ranks stop
-                details, _, cause = result.strip().rpartition("\n")
-                if details:
-                    ranks.say(details)
-                raise OnEveryRank(f"{prompt.extra.where}: {cause}, on the reply {reply[:500]!r}")
+                details, _, cause = result.rpartition("\n")
+                ranks.say(details)
+                text = reply.text(self.tokenizer)[:500]
+                raise OnEveryRank(f"{prompt.extra.where}: {cause}, on the reply {text!r}")
         return results
 
-    async def score(self, samples: Sequence[tuple[Example, str, bool]]) -> list[Any]:
-        return await asyncio.gather(*(self.score_one(*sample) for sample in samples))
-
-    async def score_one(self, prompt: Example, reply: str, truncated: bool) -> Parts | str:
+    async def score(self, prompt: Example, reply: Reply) -> Any:
+        row = prompt.row | {"truncated": reply.truncated}
         try:
-            value = self.function(prompt.extra.text, reply, prompt.row | {"truncated": truncated})
+            value = self.function(prompt.extra.text, reply.text(self.tokenizer), row)
             value = await value if inspect.isawaitable(value) else value
         except Exception as error:
             return f"{traceback.format_exc()}the reward raised {error!r}"
