@@ -45,6 +45,8 @@ class Tokens:
 
     def cut(self, length: int) -> "Tokens":
         """At most `length` tokens, ending on a trained one. Empty if none of them is."""
+        if 0 < len(self) <= length and self.trained[-1]:
+            return self
         trained = np.flatnonzero(self.trained[:length])
         kept = self[: trained[-1] + 1 if len(trained) else 0]
         return Tokens(kept.ids.copy(), kept.trained.copy())  # a view would keep the rest alive
