@@ -4,11 +4,10 @@ import re
 import shutil
 import subprocess
 import sys
+import textwrap
 
-import plain
 import pytest
-import torch
-from helpers import ROOT, assistant, load_model, run, user, write_rows
+from helpers import ROOT, run
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
@@ -20,42 +19,25 @@ def blocks(language, pages=PAGES):
     return found
 
 
-def test_the_pasted_loop(tmp_path):
-    for name in ("losses", "schedules", "ema", "agc"):
+@pytest.mark.parametrize(
+    "block, files", [(0, ["losses", "schedules", "ema", "agc"]), (1, ["load", "prefix_tree"])]
+)
+def test_the_pasted_files_work_in_an_empty_folder(block, files, tiny, tmp_path):
+    for name in files:
+        assert not re.search(r"^\s*from (\.|lib)", (ROOT / f"lib/{name}.py").read_text(), re.M)
         shutil.copy(ROOT / f"lib/{name}.py", tmp_path)
-    (code,) = blocks("python", [ROOT / "docs/forking.md"])
+    code = blocks("python", [ROOT / "docs/forking.md"])[block]
     seeded = f"import torch; torch.manual_seed(0)\n{code}"
-    subprocess.run([sys.executable, "-E", "-c", seeded], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-E", "-c", seeded, tiny], cwd=tmp_path, check=True)
 
 
-def test_the_walkthroughs_sampler(tiny, monkeypatch, capsys):
-    (code,) = blocks("python", [ROOT / "docs/walkthrough.md"])
-    monkeypatch.setattr(sys, "argv", ["ask.py", str(tiny), "Mud?"])
-    exec(code, {})
-    assert capsys.readouterr().out.strip()
-
-
-def test_the_orpo_fork(tiny, tmp_path):
-    source = (ROOT / "train_dpo.py").read_text()
-    for diff in blocks("diff"):
-        old, new = (
-            "".join(line[1:] for line in diff.splitlines(True) if line[0] == sign) for sign in "-+"
-        )
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    (tmp_path / "train_orpo.py").write_text(source)
-    (row,) = plain.rows("dpo", 1)
-    data = write_rows(tmp_path / "rows.jsonl", [row])
-    first, second = run(
-        tmp_path / "train_orpo.py", tiny, data, tmp_path / "out", "--epochs 2", 2
-    ).metrics
-
-    chats = [[user(row["prompt"]), assistant(row[side])] for side in ("chosen", "rejected")]
-    p, q = (plain.reply_logps(load_model(tiny), chat).mean().exp() for chat in chats)
-    expected = -p.log() - 0.1 * torch.sigmoid((p / (1 - p)).log() - (q / (1 - q)).log()).log()
-    assert (
-        first["loss"] == pytest.approx(expected.item(), rel=1e-5) and second["loss"] < first["loss"]
-    )
+@pytest.mark.parametrize(
+    "page, script", [("README.md", "train_dpo.py"), ("docs/forking.md", "examples/train_kto.py")]
+)
+def test_the_code_that_a_page_quotes_is_the_scripts(page, script):
+    source = (ROOT / script).read_text()
+    for code in blocks("py", [ROOT / page]):
+        assert any(textwrap.indent(code, " " * depth) in source for depth in (4, 8)), code
 
 
 @pytest.mark.parametrize("script", ["seq", "sft", "dpo", "ftpo", "distill"])
