@@ -17,8 +17,7 @@ from torch import Tensor
 from lib.config import Amount, FilterConfig, Plan, TemplateConfig, flag
 from lib.data import ChatFormat
 from lib.errors import UserError
-from lib.model import build_frozen
-from lib.run import launch, parse
+from lib.run import build_frozen, launch, parse
 from lib.sampling import Reply, Sampler, filters
 
 

@@ -24,8 +24,8 @@ from lib.batching import gather_per_token
 from lib.config import Count, DataConfig, FilterConfig, Plan, flag
 from lib.data import load_prompts
 from lib.errors import UserError
-from lib.model import Policy, build_frozen
-from lib.run import launch, parse
+from lib.model import Policy
+from lib.run import build_frozen, launch, parse
 from lib.sampling import Sampler, filters
 
 

@@ -27,8 +27,18 @@ from lib.batching import Batch, micro_batches
 from lib.config import SamplingConfig, TeacherConfig, TrainConfig, flag
 from lib.data import Data, Example, continued, count_scored, read_prompts
 from lib.errors import UserError
-from lib.model import DDP_OPTIONS, Policy, build_frozen, build_model, parameter_groups
-from lib.run import Metrics, Run, as_model, launch, parse, plan_memory, require_finite
+from lib.model import DDP_OPTIONS, Policy, parameter_groups
+from lib.run import (
+    Metrics,
+    Run,
+    as_model,
+    build_frozen,
+    build_model,
+    launch,
+    parse,
+    plan_memory,
+    require_finite,
+)
 from lib.sampling import Reply, Sampler
 from lib.teacher import Teacher
 
@@ -120,17 +130,19 @@ def main() -> None:
     if config.dry_run:
         return data.preview()
     config = config.with_default_lr(2e-4 if config.lora else 0.05 / config.width)
-    schedule = config.lr_schedule(data.steps)
+    schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a cosine
 
     plan = plan_memory(config, data, teacher=config.teacher, teacher_model=other, logits="teacher")
     model = build_model(config, plan, data.stops)
     teacher = Teacher(model, config, build_frozen(other, config, plan) if other else None)
     sampler = Sampler(model, config, data.stops)
+    # DDP keeps the ranks' copies equal. With --shard, FSDP does, and reduces in every backward().
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model)
     optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
     scheduler = LambdaLR(optimizer, schedule)
 
+    # A checkpoint holds the step, the trainable weights, and the state of what is passed here.
     with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:
         start = run.resume()
         if run.validation_due():
@@ -149,14 +161,14 @@ def main() -> None:
                 metrics.sum(loss=loss, tokens=batch.tokens)
 
             grad_norm = clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
-            if config.agc:
+            if config.agc:  # adaptive gradient clipping, of each tensor
                 agc.clip_(model.parameters(), config.agc)
             metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
             results = metrics.reduce()
             require_finite(results)
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
-            scheduler.step()
+            scheduler.step()  # sets the next step's learning rate
             teacher.update(step)
 
             run.count_step(results)

@@ -25,8 +25,8 @@ from lib.batching import Batch, micro_batches
 from lib.config import Amount, Fraction, Positive, TeacherConfig, TrainConfig, flag
 from lib.data import Example, read_pairs
 from lib.errors import UserError
-from lib.model import DDP_OPTIONS, Model, Policy, build_model, parameter_groups
-from lib.run import Metrics, Run, launch, parse, plan_memory, require_finite
+from lib.model import DDP_OPTIONS, Model, Policy, parameter_groups
+from lib.run import Metrics, Run, build_model, launch, parse, plan_memory, require_finite
 from lib.teacher import Teacher
 
 
@@ -73,7 +73,9 @@ def dpo_loss(
     chosen_tokens = sum(pair.sequences[0].count for pair in pairs)
     sft_loss = -logp[:, 0].sum() / chosen_tokens
 
-    chosen, rejected = (config.beta * (logp - ref_logp if teacher else logp / lengths)).unbind(-1)
+    # DPO's implicit rewards, for the log only.
+    rewards = (logp - ref_logp) if teacher else (logp / lengths)
+    chosen, rejected = config.beta * rewards[:, 0], config.beta * rewards[:, 1]
     metrics.mean(reward_chosen=chosen, reward_rejected=rejected)
     metrics.mean(reward_margin=chosen - rejected, reward_accuracy=chosen > rejected)
     metrics.mean(logp_chosen=logp[:, 0], logp_rejected=logp[:, 1])
@@ -97,17 +99,19 @@ def main() -> None:
     if config.dry_run:
         return data.preview()
     config = config.with_default_lr(schedules.preference_lr(config.width, data.steps, config.lora))
-    schedule = config.lr_schedule(data.steps)
+    schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a cosine
 
     needs_teacher = config.loss != "simpo"
     plan = plan_memory(config, data, teacher=config.teacher if needs_teacher else None)
     model = build_model(config, plan, data.stops)
-    teacher = Teacher(model, config) if needs_teacher else None
+    teacher = Teacher(model, config) if needs_teacher else None  # the reference model
+    # DDP keeps the ranks' copies equal. With --shard, FSDP does, and reduces in every backward().
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model)
     optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
     scheduler = LambdaLR(optimizer, schedule)
 
+    # A checkpoint holds the step, the trainable weights, and the state of what is passed here.
     with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:
         start = run.resume()
         if run.validation_due():
@@ -123,14 +127,14 @@ def main() -> None:
                 metrics.sum(loss=loss, tokens=batch.tokens)
 
             grad_norm = clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
-            if config.agc:
+            if config.agc:  # adaptive gradient clipping, of each tensor
                 agc.clip_(model.parameters(), config.agc)
             metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
             results = metrics.reduce()
             require_finite(results)
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
-            scheduler.step()
+            scheduler.step()  # sets the next step's learning rate
             if teacher:
                 teacher.update(step)
 

@@ -25,8 +25,8 @@ from lib import agc, load, losses, ranks
 from lib.batching import Batch, concat, micro_batches
 from lib.config import Amount, Positive, TeacherConfig, TrainConfig, flag
 from lib.data import Example, read_ftpo_rows
-from lib.model import DDP_OPTIONS, Model, Policy, build_model, parameter_groups
-from lib.run import Metrics, Run, launch, parse, plan_memory, require_finite
+from lib.model import DDP_OPTIONS, Model, Policy, parameter_groups
+from lib.run import Metrics, Run, build_model, launch, parse, plan_memory, require_finite
 from lib.teacher import Teacher
 
 
@@ -104,16 +104,18 @@ def main() -> None:
     if config.dry_run:
         return data.preview()
     config = with_defaults(config, data.steps)
-    schedule = config.lr_schedule(data.steps)
+    schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a cosine
 
     mode = config.teacher if config.lambda_mse or config.lambda_mse_target else None
     model = build_model(config, plan_memory(config, data, teacher=mode, logits="whole"))
     teacher = Teacher(model, config) if mode else None
+    # DDP keeps the ranks' copies equal. With --shard, FSDP does, and reduces in every backward().
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model)
     optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
     scheduler = LambdaLR(optimizer, schedule)
 
+    # A checkpoint holds the step, the trainable weights, and the state of what is passed here.
     with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:
         start = run.resume()
         if run.validation_due():
@@ -129,14 +131,14 @@ def main() -> None:
                 metrics.sum(loss=loss, tokens=batch.tokens)
 
             grad_norm = clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
-            if config.agc:
+            if config.agc:  # adaptive gradient clipping, of each tensor
                 agc.clip_(model.parameters(), config.agc)
             metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
             results = metrics.reduce()
             require_finite(results)
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
-            scheduler.step()
+            scheduler.step()  # sets the next step's learning rate
             if teacher:
                 teacher.update(step)
 

@@ -38,8 +38,8 @@ from lib.config import (
 )
 from lib.data import Example, continued, count_scored, read_prompts
 from lib.errors import UserError
-from lib.model import DDP_OPTIONS, Policy, build_model, parameter_groups
-from lib.run import Metrics, Reward, Run, launch, parse, plan_memory, require_finite
+from lib.model import DDP_OPTIONS, Policy, parameter_groups
+from lib.run import Metrics, Reward, Run, build_model, launch, parse, plan_memory, require_finite
 from lib.sampling import Reply, Sampler
 from lib.teacher import Teacher
 
@@ -176,17 +176,19 @@ def main() -> None:
         reply = Reply(0, np.array([]), [-1], np.array([]), ids=[*ids, -1])
         return ranks.say(f"the reply '42' to example 1 earns {reward(data.train[:1], [reply])[0]}")
     config = config.with_default_lr(schedules.preference_lr(config.width, data.steps, config.lora))
-    schedule = config.lr_schedule(data.steps)
+    schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a cosine
 
     plan = plan_memory(config, data, teacher=config.teacher if config.kl_weight else None)
     model = build_model(config, plan, data.stops, value_head=config.advantage == "gae")
     teacher = Teacher(model, config) if config.kl_weight else None
     sampler = Sampler(model, config, data.stops)
+    # DDP keeps the ranks' copies equal. With --shard, FSDP does, and reduces in every backward().
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model)
     optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
     scheduler = LambdaLR(optimizer, schedule)
 
+    # A checkpoint holds the step, the trainable weights, and the state of what is passed here.
     with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:
         start, tied = run.resume(), []
         if run.validation_due():
@@ -212,7 +214,7 @@ def main() -> None:
                     metrics.sum(loss=loss, tokens=batch.tokens * config.passes)
 
                 grad_norm = clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
-                if config.agc:
+                if config.agc:  # adaptive gradient clipping, of each tensor
                     agc.clip_(model.parameters(), config.agc)
                 metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
                 passes.append(metrics.reduce())
@@ -220,7 +222,7 @@ def main() -> None:
                 optimizer.step()
                 optimizer.zero_grad(set_to_none=False)
                 metrics = Metrics()
-            scheduler.step()
+            scheduler.step()  # sets the next step's learning rate
             if teacher:
                 teacher.update(step)
 

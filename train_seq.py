@@ -23,8 +23,8 @@ from lib.batching import Batch, micro_batches, separate
 from lib.config import TrainConfig, flag
 from lib.data import Example, count_scored, read_corpus
 from lib.errors import UserError
-from lib.model import DDP_OPTIONS, Model, Policy, build_model, parameter_groups
-from lib.run import Metrics, Run, launch, parse, plan_memory, require_finite
+from lib.model import DDP_OPTIONS, Model, Policy, parameter_groups
+from lib.run import Metrics, Run, build_model, launch, parse, plan_memory, require_finite
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,16 @@ def main() -> None:
         return data.preview()
     full_lr = (0.4 if config.from_scratch else 0.05) / config.width
     config = config.with_default_lr(2e-4 if config.lora else full_lr)
-    schedule = config.lr_schedule(data.steps)
+    schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a cosine
 
     model = build_model(config, plan_memory(config, data), data.stops)
+    # DDP keeps the ranks' copies equal. With --shard, FSDP does, and reduces in every backward().
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model, balance_experts=True)
     optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
     scheduler = LambdaLR(optimizer, schedule)
 
+    # A checkpoint holds the step, the trainable weights, and the state of what is passed here.
     with Run(config, data, model, optimizer=optimizer, scheduler=scheduler) as run:
         start = run.resume()
         if run.validation_due():
@@ -87,14 +89,14 @@ def main() -> None:
                 metrics.sum(loss=loss, tokens=batch.tokens)
 
             grad_norm = clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
-            if config.agc:
+            if config.agc:  # adaptive gradient clipping, of each tensor
                 agc.clip_(model.parameters(), config.agc)
             metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
             results = metrics.reduce()
             require_finite(results)
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
-            scheduler.step()
+            scheduler.step()  # sets the next step's learning rate
 
             run.count_step(results)
             if run.validation_due():

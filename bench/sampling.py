@@ -14,8 +14,7 @@ import torch
 from lib import load, ranks
 from lib.config import Count, DataConfig, Natural, Plan, SamplingConfig, flag
 from lib.data import load_prompts
-from lib.model import build_frozen
-from lib.run import launch, parse
+from lib.run import build_frozen, launch, parse
 from lib.sampling import Sampler
 
 

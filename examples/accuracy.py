@@ -9,8 +9,7 @@ from examples.reward import arithmetic
 from lib import ranks
 from lib.config import Amount, DataConfig, Plan, SamplingConfig, flag
 from lib.data import load_prompts
-from lib.model import build_frozen
-from lib.run import launch, parse
+from lib.run import build_frozen, launch, parse
 from lib.sampling import Sampler
 
 

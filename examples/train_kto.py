@@ -5,13 +5,15 @@ A fork of train_dpo.py. With r = logp - ref_logp, and the paper's baseline fixed
     loss = weight * (1 - sigmoid(beta * r))     for a good reply
     loss = weight * (1 - sigmoid(-beta * r))    for a bad one
 
-    torchrun -m examples.train_kto --model HuggingFaceTB/SmolLM2-135M-Instruct \\
+    torchrun examples/train_kto.py --model HuggingFaceTB/SmolLM2-135M-Instruct \\
         --data examples/kto.jsonl
 """
 
 import math
+import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -20,12 +22,14 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
+sys.path.insert(0, str(Path(__file__).parent.parent))  # a copy beside lib/ needs no such line
+
 from lib import agc, ranks, schedules
 from lib.batching import Batch, concat, micro_batches
 from lib.config import Positive, TeacherConfig, TrainConfig, flag
 from lib.data import Example, is_true, read_chats
-from lib.model import DDP_OPTIONS, Model, Policy, build_model, parameter_groups
-from lib.run import Metrics, Run, launch, parse, plan_memory, require_finite
+from lib.model import DDP_OPTIONS, Model, Policy, parameter_groups
+from lib.run import Metrics, Run, build_model, launch, parse, plan_memory, require_finite
 from lib.teacher import Teacher
 
 
@@ -69,15 +73,17 @@ def main() -> None:
     if config.dry_run:
         return data.preview()
     config = config.with_default_lr(schedules.preference_lr(config.width, data.steps, config.lora))
-    schedule = config.lr_schedule(data.steps)
+    schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a cosine
 
     model = build_model(config, plan_memory(config, data, teacher=config.teacher), data.stops)
     teacher = Teacher(model, config)
+    # DDP keeps the ranks' copies equal. With --shard, FSDP does, and reduces in every backward().
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model)
     optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
     scheduler = LambdaLR(optimizer, schedule)
 
+    # A checkpoint holds the step, the trainable weights, and the state of what is passed here.
     with Run(config, data, model, teacher, optimizer=optimizer, scheduler=scheduler) as run:
         start = run.resume()
         if run.validation_due():
@@ -93,14 +99,14 @@ def main() -> None:
                 metrics.sum(loss=loss, tokens=batch.tokens)
 
             grad_norm = clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
-            if config.agc:
+            if config.agc:  # adaptive gradient clipping, of each tensor
                 agc.clip_(model.parameters(), config.agc)
             metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
             results = metrics.reduce()
             require_finite(results)
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
-            scheduler.step()
+            scheduler.step()  # sets the next step's learning rate
             teacher.update(step)
 
             run.count_step(results)

@@ -20,7 +20,7 @@ Cost = Callable[[int, int], int]  # the tokens computed for examples[i:j]
 class Layout:
     """How a model takes its micro-batches."""
 
-    tree: prefix_tree.PrefixTree | None  # None means padded rows
+    tree: prefix_tree.PrefixTree | None  # computes a shared prompt once; None means padded rows
     max_tokens: int
     max_scored: int  # tokens that get logits. Equal sequences share tokens, but not logits.
 
@@ -79,7 +79,7 @@ def gather_per_token(
 ) -> Tensor:
     """measure(batch) for all the examples' scored tokens, in order, on every rank's CPU."""
     numbered = [Example(example.sequences, extra=i) for i, example in enumerate(examples)]
-    mine = {}
+    mine: dict[int, np.ndarray] = {}
     for batch in micro_batches(numbered, layout):
         parts = measure(batch).cpu().split([count_scored([e]) for e in batch.examples])
         mine |= {e.extra: part.numpy() for e, part in zip(batch.examples, parts, strict=True)}

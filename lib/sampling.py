@@ -69,7 +69,7 @@ class KVCache:
         for reply in replies:
             groups.setdefault(reply.prompt.tobytes(), []).append(reply)
         self.samples = max(map(len, groups.values()))
-        self.slot_of = {}  # each reply's place in a (G, S) grid
+        self.slot_of: dict[Reply, int] = {}  # each reply's place in a (G, S) grid
         for g, group in enumerate(groups.values()):
             self.slot_of |= {reply: g * self.samples + s for s, reply in enumerate(group)}
         self.prompts: dict[Any, list[Tensor]] = {}  # layer -> keys and values, (G, H, width, D)
@@ -236,7 +236,8 @@ class Sampler:
 
     def with_generate(self, model: Model, replies: list[Reply]) -> None:
         """For a model that takes no tree. A reply that is rewound waits for the next round."""
-        inner, stop, hidden = load.unwrap(model.model), replies[0].stops[0], []
+        inner, stop = load.unwrap(model.model), replies[0].stops[0]
+        hidden: list[Tensor] = []
         inner.generation_config = transformers.GenerationConfig(
             eos_token_id=stop, pad_token_id=stop
         )

@@ -10,7 +10,7 @@ from .model import Model, Policy
 
 class Teacher:
     """
-    fixed     the weights with which the run began
+    fixed     the weights with which the run began (the default)
     ema       their moving average
     snapshot  a copy taken every --snapshot-every steps
     dynamic   the live weights
@@ -38,7 +38,8 @@ class Teacher:
             reference = model.frozen_copy(self.average.shadow)
             self.weights = {name: reference.get_parameter(name) for name in model.trainable()}
             self.average.shadow = self.weights  # FSDP may move them, so follow the parameters
-        self.model, self.layout = Policy(reference), reference.layout
+        self.model = Policy(reference)  # so it scores a batch just as the policy does
+        self.layout = reference.layout
 
     def update(self, step: int) -> None:
         """Call it after the optimiser's step, counted from 0."""

@@ -28,8 +28,8 @@ from test_loading import (
 from lib import load
 from lib.config import LoraConfig
 from lib.errors import UserError
-from lib.model import load_trainable
-from lib.run import export
+from lib.run import export, rounding
+from lib.run.build import loading_options, lora_settings
 
 FAMILIES = {
     "gpt2": {},
@@ -40,12 +40,17 @@ FAMILIES = {
 }
 
 
+def load_trainable(config, stops):
+    lora = lora_settings(config, stops) if config.lora else None
+    return load.trainable(config.model, lora=lora, **loading_options(config) | {"device": "cpu"})
+
+
 def train_and_save(source, folder, stops=(1,), scale=0.05, dtype="float32", **flags):
     """Returns the trained model, which the folder should equal."""
     config = LoraConfig(str(source), dtype, lora_r=2, lora_alpha=4, **flags)
     model = load_trainable(config, stops)
     if dtype == "bfloat16":
-        load.dither_(model, config.seed)
+        rounding.dither_(model, config.seed)
     export.save(folder, perturb(model, scale), config, list(stops), None)
     return model
 

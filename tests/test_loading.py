@@ -14,6 +14,7 @@ from helpers import ROOT, TINY, load_model, make_model, make_tokenizer, run
 from safetensors.torch import load_file, save_file
 
 from lib import load
+from lib.run import rounding
 
 IDS = torch.arange(2, 26)[None]
 SFT = ROOT / "examples/sft.jsonl"
@@ -299,8 +300,8 @@ def test_lora_trains_the_rows_of_a_new_stop_token_only(tied, tmp_path):
 def test_dithered_weights_round_to_the_source_and_show_a_small_update(dtype, tmp_path):
     source = load_model(make_model(tmp_path, dtype=dtype, hidden_size=256))
     model, again = trainable(str(tmp_path)), trainable(str(tmp_path))
-    load.dither_(model, seed=1)
-    load.dither_(again, seed=1)
+    rounding.dither_(model, seed=1)
+    rounding.dither_(again, seed=1)
     for name, weight in model.named_parameters():
         assert torch.equal(weight, again.get_parameter(name))
         assert torch.equal(weight.to(dtype), source.get_parameter(name))
@@ -316,7 +317,7 @@ def test_dithering_leaves_float32_values_and_a_new_adapter_alone(tiny, tmp_path)
     narrow = make_model(tmp_path, dtype=torch.bfloat16)
     for model in (trainable(str(tiny)), trainable(str(narrow), lora=load.Lora(r=2))):
         before = [weight.clone() for weight in model.parameters()]
-        load.dither_(model, seed=0)
+        rounding.dither_(model, seed=0)
         assert all(map(torch.equal, before, model.parameters()))
 
 
@@ -326,6 +327,6 @@ def test_bfloat16_sees_a_small_adapter_that_was_merged_for_full_training(tmp_pat
     saved = make_adapter(tmp_path / "adapter", base, ["lm_head"], lora_alpha=0.01)
     update = saved.lm_head.get_delta_weight("default")
     model = load.trainable(str(tmp_path / "adapter"), dtype=torch.bfloat16)
-    load.dither_(model, seed=0)
+    rounding.dither_(model, seed=0)
     seen = model.lm_head.weight.bfloat16().float() - before
     assert ((seen * update).sum() / update.square().sum()).item() == pytest.approx(1, abs=0.15)

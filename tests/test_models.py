@@ -10,7 +10,8 @@ from lib.batching import micro_batches
 from lib.config import Plan
 from lib.data import Example, Tokens
 from lib.errors import UserError
-from lib.model import Policy, build_model
+from lib.model import Policy
+from lib.run import build_model
 from lib.teacher import Teacher
 
 SLIDING = dict(sliding_window=5, layer_types=["sliding_attention", "full_attention"], head_dim=8)

@@ -395,13 +395,24 @@ def test_a_checkpoint_or_an_unfinished_run_is_a_model(lora, tiny, tmp_path):
         assert line["loss"] == pytest.approx(losses[step], rel=1e-5)
 
 
-FAILURES = {
-    "data": ("import lib.data as d; d.Data.batch = lambda self, step, real=d.Data.batch: real(self, step) if step < 2 else 1 / 0", 2),
-    "export": ("import lib.run.export as e; e.save = lambda *unused: open('/dev/full', 'wb', 0).write(b'x')", 4),
-    "a closed pipe": (at_step(2, "import sys; r, w = os.pipe(); os.close(r); sys.stdout = open(w, 'w'); os.kill(os.getpid(), signal.SIGINT)"), 2),
+BAD_BATCH = """
+from lib.data import Data
+Data.batch = lambda self, step, real=Data.batch: real(self, step) if step < 2 else 1 / 0
+"""
+FULL_DISK = """
+import lib.run.export
+def save(*unused):
+    raise OSError(28, "No space left on device")
+lib.run.export.save = save
+"""
+CLOSED_PIPE = "import sys; r, w = os.pipe(); os.close(r); sys.stdout = open(w, 'w')"
+FAILURES = {  # what goes wrong, and the step that is saved
+    "data": (BAD_BATCH, 2),
+    "export": (FULL_DISK, 4),
+    "Ctrl-C into a closed pipe": (at_step(2, f"{CLOSED_PIPE}; signal.raise_signal(2)"), 2),
     "a half-made update": (at_step(3, "1 / 0"), None),
     "a second Ctrl-C": (at_step(2, "signal.raise_signal(2); signal.raise_signal(2)"), None),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("failure", FAILURES)
@@ -417,9 +428,11 @@ def test_a_failure_saves_the_last_whole_step_and_no_other(failure, tiny, tmp_pat
 
 
 def test_a_folder_has_one_writer(tiny, tmp_path):
-    second = f"from helpers import run; print(run('sft', {str(tiny)!r}, {str(SFT)!r}, {str(tmp_path / 'out')!r}, '--resume', ok=False).error)"
-    meanwhile = f"import subprocess, sys; print(subprocess.check_output([sys.executable, '-c', {second!r}]))"
-    first = run("sft", tiny, SFT, tmp_path / "out", "--max-steps 2", prelude=at_step(1, meanwhile))
+    out = tmp_path / "out"
+    second = [sys.executable, ROOT / "train_sft.py", "--model", tiny, "--data", SFT, "--resume"]
+    second = [*map(str, second), "--output-dir", str(out)]
+    meanwhile = f"import subprocess; print(subprocess.run({second}, capture_output=True).stderr)"
+    first = run("sft", tiny, SFT, out, "--max-steps 2", prelude=at_step(1, meanwhile))
     assert "another run is writing" in first.output and len(first.metrics) == 2
 
 

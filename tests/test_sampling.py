@@ -11,7 +11,7 @@ from test_models import TREE
 
 from lib.antislop import hits
 from lib.config import Plan
-from lib.model import build_frozen
+from lib.run import build_frozen
 from lib.sampling import Sampler, filters
 
 REWARDS = f"--reward {ROOT}/tests/rewards.py"

@@ -1,10 +1,12 @@
 """What happens before, between and after a loop's steps.
 
-Before: launch.py starts the ranks, flags.py reads the command, and memory.py plans micro-batches.
+Before: launch.py starts the ranks, flags.py reads the command, memory.py plans micro-batches, and
+build.py makes the model.
 Between: run.py logs metrics (metrics.py, log.py), applies stopping.py and writes checkpoint.py.
-After: export.py saves the model. All of it goes in the output folder (folder.py).
+After: export.py saves the model, with rounding.py. All of it goes in the output folder (folder.py).
 """
 
+from .build import build_frozen, build_model
 from .checkpoint import as_model
 from .flags import parse
 from .launch import launch
@@ -14,5 +16,6 @@ from .reward import Reward
 from .run import Run
 
 __all__ = [
-    "Metrics", "Reward", "Run", "as_model", "launch", "parse", "plan_memory", "require_finite",
+    "Metrics", "Reward", "Run", "as_model", "build_frozen", "build_model",
+    "launch", "parse", "plan_memory", "require_finite",
 ]  # fmt: skip

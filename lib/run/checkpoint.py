@@ -106,8 +106,8 @@ class Checkpoint:
         for index, weight in enumerate(w for g in optimizer.param_groups for w in g["params"]):
             for key, tensors in stored.items():
                 if (value := tensors.get(names.get(weight, ""))) is not None:
-                    value = value.item() if key in numbers else sharded_like(weight, value.clone())
-                    state.setdefault(index, {})[key] = value
+                    own = value.item() if key in numbers else sharded_like(weight, value.clone())
+                    state.setdefault(index, {})[key] = own
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 

@@ -24,6 +24,8 @@ from transformers import GenerationConfig
 from .. import load, ranks
 from ..config import LoraConfig
 from ..errors import UserError
+from . import rounding
+from .build import lora_settings
 from .folder import staged
 
 TOKENIZER_FILES = (
@@ -106,12 +108,6 @@ def adapter_of(
     return settings, {key: w.contiguous().clone() for key, w in (embeddings | trained).items()}
 
 
-def lora_settings(config: LoraConfig, stops: list[int]) -> load.Lora:
-    tokens = tuple(stops) if config.train_stop_tokens else ()
-    targets = tuple(config.lora_targets)
-    return load.Lora(config.lora_r, config.lora_alpha, targets, config.lora_last_layers, tokens)
-
-
 def reason_to_merge(
     settings: Any, tensors: Mapping[str, Tensor], config: LoraConfig, new_stops: list[int]
 ) -> str | None:
@@ -188,7 +184,7 @@ def put_weights(model: Any, weights: Mapping[str, Tensor], config: LoraConfig) -
     if odd := weights.keys() ^ {name for name, weight in parameters.items() if weight in text}:
         raise UserError(f"the trained weights do not match the model, as at {min(odd)}")
     # What autocast rounded to nearest was validated so. The rest was validated in float32.
-    nearest = set(load.autocast_matrices(model)) if config.dtype == "bfloat16" else set()
+    nearest = set(rounding.autocast_matrices(model)) if config.dtype == "bfloat16" else set()
     generator = torch.Generator().manual_seed(config.seed + 2)
     for name, weight in parameters.items():
         if name in weights:
@@ -197,10 +193,10 @@ def put_weights(model: Any, weights: Mapping[str, Tensor], config: LoraConfig) -
 
 def narrowed(weight: Tensor, source: Tensor, generator: torch.Generator | None) -> Tensor:
     """A float32 weight at its source's precision: rounded stochastically, given a generator."""
-    grid = load.grid_of(source) if source.ndim >= 2 else source.dtype
-    if generator and grid in load.DROPPED_BITS:
+    grid = rounding.grid_of(source) if source.ndim >= 2 else source.dtype
+    if generator and grid in rounding.DROPPED_BITS:
         weight = weight.clone(memory_format=torch.contiguous_format)
-        load.add_rounding_noise_(weight, grid, generator)
+        rounding.add_rounding_noise_(weight, grid, generator)
     return weight.to(grid).to(source.dtype)
 
 

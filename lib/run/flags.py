@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, get_args
+from typing import Any, NoReturn, TypeVar, cast, get_args
 
 import torch
 from transformers import HfArgumentParser
@@ -100,7 +100,7 @@ def parse(kind: type[C], doc: str | None = None, argv: list[str] | None = None) 
     if isinstance(config, TrainConfig):
         check_lora(config, typed)
         check_training(config)
-        return replace(config, output_dir=folder.choose(config))
+        return cast(C, replace(config, output_dir=folder.choose(config)))
     return config
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ REDUCTIONS: dict[str, Callable[[np.ndarray], float]] = {
     "exp_mean": lambda values: math.exp(min(values.mean(), 700)),
     "first": lambda values: values[0],
 }
-Values = Tensor | float | list[float] | np.ndarray
+Values = Tensor | float | Sequence[float] | np.ndarray
 
 
 class Metrics:

@@ -124,7 +124,7 @@ class Run:
             self.record.setdefault("changes", []).append(change)
 
     def tensors(self) -> dict[str, checkpoint.Tensors]:
-        groups = {
+        groups: dict[str, checkpoint.Tensors] = {
             "weights": self.weights,
             "teacher": self.teacher.weights if self.teacher else {},
             "ema": self.average.shadow if self.average else {},
