@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from . import losses
 from .config import Plan
-from .errors import UserError
 
 Score = Callable[..., Tensor]  # (logits (n, V), targets (n,), *others (n, ...)) -> (n, ...)
 
@@ -26,22 +25,6 @@ class LogitTransform:
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits.float() * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits.float() / self.cap)
-
-
-@torch.no_grad()
-def find_logit_transform(model: Any) -> LogitTransform:
-    """Replace the head's output with known numbers, and see what comes out as logits."""
-    head, ids = model.get_output_embeddings(), torch.tensor([[5, 6]], device=model.device)
-    known = torch.linspace(-100, 100, head.weight.shape[0], device=model.device)
-    tiny, huge = 2.0**-20, 2.0**40  # one shows the scale, and the other the cap
-    known[0], known[1] = tiny, huge
-    with head.register_forward_hook(lambda module, inputs, out: known.expand_as(out).clone()):
-        logits = model(input_ids=ids, use_cache=False).logits[0, -1].float()
-    scale, top = logits[0].item() / tiny, logits[1].item()
-    transform = LogitTransform(scale, cap=top if top < scale * huge / 2 else None)
-    if logits.shape != known.shape or not torch.allclose(transform(known), logits, 1e-4, 1e-6):
-        raise UserError("its logits are not a scaled or capped copy of its head's output")
-    return transform
 
 
 class TokenLogp(torch.autograd.Function):

@@ -285,6 +285,7 @@ def new_adapter(model: Any, lora: Lora) -> Any:
     targets = set()
     for part in ",".join(lora.targets or ["all-linear"]).split(","):
         matches = linear if part == "all-linear" else [n for n in known if f".{part}." in f".{n}."]
+        matches = known[-1:] if part == "lm_head" else matches  # whatever this model calls it
         if not matches:
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in known}))
             raise ValueError(f"--lora-targets {part} matches nothing; there are {choices}")

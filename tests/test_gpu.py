@@ -13,7 +13,7 @@ from test_models import PADDED, TREE, build, our_logp, own_logp
 
 from lib.batching import micro_batches
 from lib.data import Example, continued
-from lib.model import Policy
+from lib.model import DDP_OPTIONS, Policy
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 WIDE = dict(hidden_size=128, head_dim=32, initializer_range=0.05)  # FlexAttention's least is 16
@@ -94,3 +94,21 @@ def test_grpo_learns(tmp_path):
     flags = f"--reward {ROOT}/tests/rewards.py:vowels --max-new-tokens 4 --max-steps 25 --lr 0.002"
     first, *_, last = train("ppo", "questions", flags, tmp_path)
     assert abs(first["kl"]) < 0.01 and last["reward"] > 2 * first["reward"]
+
+
+def test_ddp_over_nccl_accumulates_and_holds_each_gradient_once(tmp_path):
+    folder = make_model(tmp_path, "qwen3", **WIDE)
+    model = build(folder, "--dtype bfloat16 --attention tiles")
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        ddp = torch.nn.parallel.DistributedDataParallel(model, **DDP_OPTIONS)
+        gradients = [weight.grad for weight in model.trainable().values()]
+        with ddp.no_sync():
+            our_logp(model, Policy(ddp)).mean().backward()
+        once = [gradient.clone() for gradient in gradients]
+        our_logp(model, Policy(ddp)).mean().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    gradients = [weight.grad for weight in model.trainable().values()]
+    assert len({gradient.untyped_storage().data_ptr() for gradient in gradients}) == 1
+    assert all((a - 2 * b).norm() < 0.02 * b.norm() for a, b in zip(gradients, once, strict=True))

@@ -5,13 +5,14 @@ import pytest
 import torch
 from helpers import load_model, make_config, make_model
 
-from lib import head, losses, prefix_tree
+from lib import losses, prefix_tree
 from lib.batching import micro_batches
 from lib.config import Plan
 from lib.data import Example, Tokens
 from lib.errors import UserError
 from lib.model import Policy
 from lib.run import build_model
+from lib.run.build import find_logit_transform
 from lib.teacher import Teacher
 
 SLIDING = dict(sliding_window=5, layer_types=["sliding_attention", "full_attention"], head_dim=8)
@@ -147,7 +148,7 @@ def test_logits_finished_in_an_unknown_way_are_refused(tiny):
     model = load_model(tiny)
     model.register_forward_hook(lambda module, args, out: setattr(out, "logits", out.logits.relu()))
     with pytest.raises(UserError, match="logits"):
-        head.find_logit_transform(model)
+        find_logit_transform(model)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "gpt2"])

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import head, load, prefix_tree, ranks
+from .. import load, prefix_tree, ranks
 from ..batching import Layout
 from ..config import LoraConfig, ModelConfig, Plan
 from ..errors import UserError, error_context
+from ..head import LogitTransform
 from ..model import Model
 from . import rounding
 
@@ -69,13 +70,13 @@ def build_frozen(name: str, config: ModelConfig, plan: Plan) -> Model:
     return model
 
 
-def examine(pretrained: Any, config: ModelConfig, plan: Plan) -> tuple[Layout, head.LogitTransform]:
+def examine(pretrained: Any, config: ModelConfig, plan: Plan) -> tuple[Layout, LogitTransform]:
     """Move the model to its device, test it there, and choose between a tree and padded rows."""
     if not plan.shard:  # FSDP moves one block at a time, so that no GPU holds them all
         pretrained.to(ranks.device())
     model, tree = load.unwrap(pretrained), None
     with error_context(f"cannot use this {model.config.model_type} model", Exception):
-        transform = head.find_logit_transform(model)
+        transform = find_logit_transform(model)
         padded = prefix_tree.pad(prefix_tree.probe_sequences(model), model.device)
         if not prefix_tree.probe(model, padded)[1] <= 1e-3:  # recurrent layers leave rounding error
             raise UserError("it is not causal: its tokens see later ones")
@@ -90,6 +91,22 @@ def examine(pretrained: Any, config: ModelConfig, plan: Plan) -> tuple[Layout, h
     if tree and tree.fallback:
         ranks.say(tree.fallback)
     return Layout(tree, plan.micro_tokens, plan.micro_logits), transform
+
+
+@torch.no_grad()
+def find_logit_transform(model: Any) -> LogitTransform:
+    """Replace the head's output with known numbers, and see what comes out as logits."""
+    head, ids = model.get_output_embeddings(), torch.tensor([[5, 6]], device=model.device)
+    known = torch.linspace(-100, 100, head.weight.shape[0], device=model.device)
+    tiny, huge = 2.0**-20, 2.0**40  # one shows the scale, and the other the cap
+    known[0], known[1] = tiny, huge
+    with head.register_forward_hook(lambda module, inputs, out: known.expand_as(out).clone()):
+        logits = model(input_ids=ids, use_cache=False).logits[0, -1].float()
+    scale, top = logits[0].item() / tiny, logits[1].item()
+    transform = LogitTransform(scale, cap=top if top < scale * huge / 2 else None)
+    if logits.shape != known.shape or not torch.allclose(transform(known), logits, 1e-4, 1e-6):
+        raise UserError("its logits are not a scaled or capped copy of its head's output")
+    return transform
 
 
 def fingerprint(model: nn.Module) -> str:

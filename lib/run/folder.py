@@ -132,13 +132,13 @@ def claim(folder: Path, config: OutputConfig) -> BaseFileLock:
     """Become the folder's one writer. The lock ends with the process, however that ends."""
     if not (folder / "run.json").exists() and any(any(folder.glob(name)) for name in OUTPUTS):
         raise UserError(f"{folder} holds files that no run here wrote; pass another --output-dir")
+    if holds_work(folder) and not config.resume:
+        raise UserError(f"{folder} is not empty; pass --resume or another --output-dir")
     lock = FileLock(folder / ".lock")
     try:
         lock.acquire(blocking=False)
     except Timeout:
         raise UserError(f"another run is writing to {folder}; pass another --output-dir") from None
-    if holds_work(folder) and not config.resume:
-        raise UserError(f"{folder} is not empty; pass --resume or another --output-dir")
     return lock
 
 

@@ -13,7 +13,7 @@ import transformers
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .. import VERSION, ranks
+from .. import VERSION, load, ranks
 from ..config import TrainConfig
 from ..data import Data, Example
 from ..ema import EMA
@@ -284,10 +284,14 @@ def describe(config: TrainConfig, data: Data, model_digest: str) -> folder.Recor
 def require_same_run(old: folder.Record, new: folder.Record) -> dict[str, list[Any]]:
     """The options that have changed, if the model and the data have not."""
     changes = folder.changed_options(old["options"], new["options"])
-    if old["digests"]["model"] != new["digests"]["model"]:
+    release = old["versions"]["plaintune"]
+    # Release 0.1 loaded some multimodal models in part, so its digest of them is not comparable.
+    is_comparable = release != "0.1.0" or "text_config" not in load.config_json(
+        new["options"]["model"]
+    )
+    if is_comparable and old["digests"]["model"] != new["digests"]["model"]:
         raise UserError("cannot resume: the model is not what this run began with")
     if old["digests"]["data"] != new["digests"]["data"]:
-        release = old["versions"]["plaintune"]
         if "files" in old["digests"]:
             same_files = old["digests"]["files"] == new["digests"]["files"]
         else:  # release 0.1 kept only the count of rows
