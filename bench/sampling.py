@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from lib import load, ranks
-from lib.config import Count, DataConfig, Natural, Plan, SamplingConfig, flag
+from lib.config import Count, DataConfig, Natural, Plan, SamplingConfig, flag, flags
 from lib.data import load_prompts
 from lib.run import build_frozen, launch, parse
 from lib.sampling import Sampler
@@ -26,6 +26,7 @@ class Config(SamplingConfig, DataConfig):
     skip: Natural = flag(0, "after this many")
     samples: Count = flag(8, "replies to each")
     repeats: Count = flag(3, "runs of each sampler, taken in turn")
+    stock_attention: list[str] = flags("for generate() (default: sdpa and eager)")
 
 
 def generate(model: Any, prompts: list[np.ndarray], stops: list[int], config: Config) -> int:
@@ -55,7 +56,8 @@ def main() -> None:
     sampler = Sampler(build_frozen(config.model, config, Plan()), config, stops)
     stock = load.frozen(config.model, dtype=getattr(torch, config.dtype)).to(ranks.device())
 
-    rates: dict[str, list[float]] = {"plaintune": [], "generate, sdpa": [], "generate, eager": []}
+    names = [f"generate, {kind}" for kind in config.stock_attention or ("sdpa", "eager")]
+    rates: dict[str, list[float]] = {name: [] for name in ["plaintune", *names]}
     for repeat in range(config.repeats):
         for name, found in rates.items():
             began = time.perf_counter()
