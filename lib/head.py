@@ -81,7 +81,9 @@ def score_in_chunks(
     function = compiled_score_chunk() if plan.compile and tokens > 1 else score_chunk
     function = partial(function, head, transform, score)
     *earlier, last = zip(*(tensor.tensor_split(chunks) for tensor in per_token), strict=True)
-    if keep_logits and not plan.checkpointing and transform == LogitTransform():
+    # Any other head would keep more than its logits: peft's, a copy of its matrix for each chunk.
+    is_plain = isinstance(head, nn.Linear) and transform == LogitTransform()
+    if keep_logits and is_plain and not plan.checkpointing:
         scores = [function(*chunk) for chunk in earlier]
     else:
         scores = [checkpoint(function, *chunk, use_reentrant=False) for chunk in earlier]

@@ -107,34 +107,32 @@ class Tiles:
     """Plain PyTorch: a loop over tiles of queries, each with only the keys that it sees."""
 
     def __init__(self, tree: Tree, window: int | None, device: torch.device) -> None:
-        keys, self.biases = [], []
+        self.keys, self.biases = [], []
         for start in range(0, len(tree.ids), TILE):
             q = np.arange(start, min(start + TILE, len(tree.ids)))
             k = np.flatnonzero(tree.end[: q[-1] + 1] > start)
             mask = visible(q[:, None], k, tree.end, tree.depth, window)
             seen = mask.any(0)
             padding = round_up(seen.sum(), 32) - seen.sum()  # a CPU builds a kernel per shape
-            keys.append(np.pad(k[seen], (0, padding)))
+            self.keys.append(to_device(np.pad(k[seen], (0, padding)), device))
             bias = np.where(np.pad(mask[:, seen], [(0, 0), (0, padding)]), 0, -np.inf)
             self.biases.append(torch.tensor(bias).to(device, torch.bfloat16).contiguous())
-        self.keys = torch.as_tensor(np.concatenate(keys), device=device)
         self.max_kept = 2048 if device.type == "cpu" else 0  # with more keys, backward recomputes
 
     @staticmethod
-    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, bias: Tensor) -> Tensor:
         """Written out, since on a CPU this takes a third of the fused kernel's time in bfloat16."""
+        k, v = k.index_select(1, keys), v.index_select(1, keys)
         scores = (q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3]) + bias.to(q.dtype)[:, None]
         return (scores.softmax(-1).flatten(1, 2) @ v).unflatten(1, q.shape[1:3])
 
     @torch.compiler.disable  # every row has tiles of other sizes
     def __call__(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         q = (q[0] * scale).unflatten(0, (k.shape[1], -1)).transpose(1, 2)  # (k heads, T, group, D)
-        sizes = [bias.shape[1] for bias in self.biases]
-        keys = k[0].index_select(1, self.keys).split(sizes, 1)
-        values = v[0].index_select(1, self.keys).split(sizes, 1)
-        outputs = []
-        for size, *tile in zip(sizes, q.split(TILE, 1), keys, values, self.biases, strict=True):
-            if size > self.max_kept and q.requires_grad:
+        k, v, outputs = k[0], v[0], []
+        for queries, keys, bias in zip(q.split(TILE, 1), self.keys, self.biases, strict=True):
+            tile = queries, k, v, keys, bias
+            if len(keys) > self.max_kept and q.requires_grad:
                 outputs.append(checkpoint(self.attend, *tile, use_reentrant=False))
             else:
                 outputs.append(self.attend(*tile))
@@ -364,6 +362,10 @@ def check_kernel(tree: PrefixTree, dtype: torch.dtype) -> None:
 
 
 def first_line(error: BaseException) -> str:
+    """The cause, without what torch.compile wraps around it."""
+    error = getattr(error, "inner_exception", error)
+    if hasattr(error, "details"):  # a traceback, from one of the compiler's worker processes
+        return error.details.strip().splitlines()[-1][:300]
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 

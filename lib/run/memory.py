@@ -5,207 +5,161 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from torch import nn
 
 from .. import load, prefix_tree, ranks
 from ..config import Plan, TrainConfig
 from ..data import Data
 from ..errors import UserError
 
-USABLE = 0.85  # of a GPU's memory. The CUDA context and fragmentation take some of the rest.
-MAX_TOKENS = 16384  # larger micro-batches are no faster
-CHUNK_BYTES = 14  # for each logit in a chunk of the head: itself, its softmax and its gradient
-WHOLE_BYTES = 36  # for each logit that a loss such as FTPO's takes all at once
+USABLE = 0.88  # of a GPU's memory. The CUDA context and fragmentation take some of the rest.
+TOKENS = range(128, 16384 + 1, 128)  # in a micro-batch. More are no faster.
+CHUNKS = [2**25, 2**26, 2**27, 2**28]  # logits that the head computes at a time. Likewise.
 NF4_BYTES = 0.52  # a 4-bit weight, with its share of the scales
+LOGIT_BYTES = {"chunks": 16, "teacher": 48, "whole": 28}  # with float32 copies and gradients
+RESCALING = ("final_logit_softcapping", "logit_scale", "logits_scaling")  # done in float32
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What an objective holds besides the policy."""
+class Shape:
+    """A model's sizes. A matrix's features are its inputs and its outputs."""
 
+    def __init__(self, name: str, config: TrainConfig) -> None:
+        model = load.meta_model(name, trust_remote_code=config.trust_remote_code)
+        settings, blocks = model.config.get_text_config(), load.decoder_layers(model)
+        self.weights, self.layers = model.num_parameters(), len(blocks)
+        self.vocabulary, self.width = model.get_output_embeddings().weight.shape
+        self.stops, self.is_4bit = load.stop_tokens(model.generation_config), load.is_4bit(name)
+        is_eager = settings._attn_implementation == "eager"  # which keeps (T, T) matrices
+        self.eager_heads = getattr(settings, "num_attention_heads", 0) if is_eager else 0
+        self.rescales_logits = any(getattr(settings, key, None) for key in RESCALING)
+
+        matrices = [w for w in blocks.parameters() if w.ndim == 2]
+        stacks = [w for key, w in blocks.named_parameters() if w.ndim == 3 and "experts" in key]
+        self.dense, self.experts = sum(map(torch.numel, matrices)), sum(map(torch.numel, stacks))
+        features = sum(sum(w.shape) for w in matrices)
+        active = getattr(settings, "num_experts_per_tok", None) or 1
+        self.token_features = features + sum(active * sum(w.shape[1:]) for w in stacks)
+        all_features = features + sum(len(w) * sum(w.shape[1:]) for w in stacks)
+        rank = (load.adapter_config(name) or {}).get("r", config.lora_r)
+        self.adapter = rank * all_features * (config.lora_last_layers or self.layers) / self.layers
+
+    def frozen_bytes(self, size: int, load_in_4bit: bool) -> float:
+        quantised = self.dense if load_in_4bit or self.is_4bit else 0
+        return (self.weights - quantised) * size + quantised * NF4_BYTES
+
+
+@dataclass
+class Job:
+    shape: Shape
+    data: Data
+    gpus: int
     teacher: str | None = None  # its --teacher mode
-    teacher_model: str | None = None
+    teacher_model: Shape | None = None
     logits: Literal["chunks", "teacher", "whole"] = "chunks"  # which exist for a whole micro-batch
 
+    def peak(self, config: TrainConfig, tokens: int, chunk: int = Plan.head_logits) -> float:
+        """The most bytes on a GPU, with `chunk` logits at a time. The factors are measured."""
+        shape, size = self.shape, getattr(torch, config.dtype).itemsize
+        head, checkpointing = shape.vocabulary * shape.width, config.gradient_checkpointing
 
-@dataclass(frozen=True)
-class Shape:
-    parameters: int
-    layers: int
-    width: int
-    vocabulary: int
-    block_matrices: int  # the weights in one block's linear layers
-    block_features: int  # the inputs and outputs of those that one token passes through
-    adapter_features: int  # the same, with every expert
-    dense_heads: int  # attention heads, if their weights are held as (T, T) matrices
-    has_experts: bool
+        # What is always held. A weight that trains has a gradient, and Adam's two moments.
+        trained, held, stored_size = shape.weights, 0.0, 4
+        if config.lora:
+            trained, stored_size = shape.adapter, size
+            held = shape.frozen_bytes(size, config.load_in_4bit)
+        copies = (self.teacher in ("ema", "snapshot")) + config.save_ema + bool(config.early_stop)
+        held += trained * (16 + 4 * copies)
+        if self.teacher == "fixed" and not self.teacher_model:  # its embeddings are not narrowed
+            held += size * trained + (stored_size - size) * head
+        casts = 2 * trained if size == 2 else 0  # autocast's
+        if config.shard and self.gpus > 1:  # the embeddings and a few blocks are gathered whole
+            gathered = 5 * stored_size * head + 12 * shape.weights / shape.layers
+            held, casts = held / self.gpus + gathered, 0
+        elif not config.lora or set(self.data.stops) - set(shape.stops):  # LoRA trains new stops
+            held += 3 * size * head  # the embeddings' gradients, on their way
+        if config.lora:  # peft adds an adapter to a copy of its experts
+            held += size * shape.experts * (2 / shape.layers if checkpointing else 1)
+        if self.teacher_model:
+            held += self.teacher_model.frozen_bytes(size, config.load_in_4bit)
 
+        # What a token keeps for the backward pass, before any compiler's savings.
+        is_float32 = size == 4 or (shape.experts and not config.lora)  # autocast skips experts
+        per_feature = 6 if is_float32 else 3 if config.lora else 4
+        block = per_feature * shape.token_features / shape.layers
+        block += 8 * shape.eager_heads * config.max_length
+        kept = shape.layers * (stored_size * shape.width if checkpointing else block)
+        if self.logits == "teacher" or (self.logits == "chunks" and not checkpointing):
+            is_widened = self.logits == "teacher" and (self.teacher_model or shape).rescales_logits
+            kept += (14 if is_widened else size) * shape.vocabulary
 
-def shape_of(model: Any) -> Shape:
-    config, blocks = model.config.get_text_config(), load.decoder_layers(model)
-    matrices = [weight.shape for weight in blocks.parameters() if weight.ndim == 2]
-    stacks = [
-        weight.shape
-        for module in blocks.modules()
-        if not isinstance(module, nn.Conv1d)
-        for weight in module.parameters(recurse=False)
-        if weight.ndim == 3
-    ]
-    dense = sum(rows + columns for rows, columns in matrices)
-    one_expert = sum(rows + columns for _, rows, columns in stacks)
-    every_expert = sum(experts * (rows + columns) for experts, rows, columns in stacks)
-    active_experts = getattr(config, "num_experts_per_tok", None) or 1
-    is_eager = config._attn_implementation == "eager"
-    vocabulary, width = model.get_output_embeddings().weight.shape
-    return Shape(
-        parameters=model.num_parameters(),
-        layers=len(blocks),
-        width=width,
-        vocabulary=vocabulary,
-        block_matrices=sum(shape.numel() for shape in matrices) // len(blocks),
-        block_features=(dense + one_expert * active_experts) // len(blocks),
-        adapter_features=(dense + every_expert) // len(blocks),
-        dense_heads=getattr(config, "num_attention_heads", 0) if is_eager else 0,
-        has_experts=hasattr(config, "output_router_logits"),
-    )
+        # The backward pass works on the head, and then on one block at a time.
+        working = max(casts + LOGIT_BYTES[self.logits] * chunk, 4 / 3 * block * tokens)
+        return held + kept * tokens + working
 
 
-def frozen_bytes(shape: Shape, config: TrainConfig) -> float:
-    size = getattr(torch, config.dtype).itemsize
-    quantised = shape.block_matrices * shape.layers if config.load_in_4bit else 0
-    return (shape.parameters - quantised) * size + quantised * NF4_BYTES
+def gpu_memory() -> int:
+    is_gpu = ranks.device().type == "cuda"
+    return min(ranks.gather(torch.cuda.get_device_properties().total_memory)) if is_gpu else 0
 
 
-def fixed_bytes(shape: Shape, config: TrainConfig, needs: Needs, world_size: int) -> float:
-    """What a GPU holds whatever the micro-batch: weights, gradients, Adam's moments and copies."""
-    is_mixed, head = config.dtype == "bfloat16", shape.vocabulary * shape.width
-    trained, frozen = shape.parameters, 0.0
-    if config.lora:
-        trained = config.lora_r * shape.adapter_features * (config.lora_last_layers or shape.layers)
-        frozen = frozen_bytes(shape, config)
-    copies = (needs.teacher in ("ema", "snapshot")) + config.save_ema + bool(config.early_stop)
-    held = frozen + trained * (16 + 4 * copies)
-    if needs.teacher == "fixed" and not needs.teacher_model:
-        held += 2 * trained + 2 * head if is_mixed and not config.lora else 4 * trained
-
-    if config.shard and world_size > 1:  # the embeddings and a few blocks are gathered whole
-        block = (shape.parameters - head) / shape.layers
-        held = held / world_size + (8 if config.lora else 28) * head + 12 * block
-    else:
-        held += 2 * trained if is_mixed else 0  # autocast's copies
-        held += 0 if config.lora else 8 * head  # the embeddings' gradients, on their way
-    if needs.teacher_model:
-        other = load.meta_model(needs.teacher_model, trust_remote_code=config.trust_remote_code)
-        held += frozen_bytes(shape_of(other), config)
-    return held
+def plan_memory(config: TrainConfig, data: Data, teacher_model: Any = None, **needs: Any) -> Plan:
+    """Fill in the flags for speed and memory that were not typed. `needs` are those of a Job."""
+    shape, other = Shape(config.model, config), teacher_model and Shape(teacher_model, config)
+    job, memory = Job(shape, data, ranks.size(), teacher_model=other, **needs), gpu_memory()
+    plan = fit(job, config, memory) if memory else Plan(checkpointing=config.gradient_checkpointing)
+    tokens = scored = config.micro_tokens or plan.micro_tokens
+    if job.logits == "whole":
+        scored = min(tokens, plan.head_logits // shape.vocabulary)
+    shard, compile = config.shard and ranks.size() > 1, should_compile(config, data, shape)
+    return replace(plan, micro_tokens=tokens, micro_logits=scored, shard=shard, compile=compile)
 
 
-def token_bytes(shape: Shape, config: TrainConfig, needs: Needs) -> float:
-    """The activations that a token keeps for the backward pass, before any compiler's savings."""
-    size, checkpointing = getattr(torch, config.dtype).itemsize, config.gradient_checkpointing
-    per_feature = 6 if size == 4 else 3 if config.lora else 4  # measured
-    block = per_feature * shape.block_features + 8 * shape.dense_heads * config.max_length
-    total = shape.layers * 4 * shape.width + 2 * block if checkpointing else shape.layers * block
-    if needs.logits == "teacher" or (needs.logits == "chunks" and not checkpointing):
-        total += size * shape.vocabulary
-    return total
-
-
-def gpu_memory() -> int | None:
-    if ranks.device().type != "cuda":
-        return None
-    return min(ranks.gather(torch.cuda.get_device_properties().total_memory))
-
-
-def plan_memory(config: TrainConfig, data: Data, **needs: Any) -> Plan:
-    """Fill in the flags for speed and memory that were not typed. `needs` are those of Needs."""
-    shape = shape_of(load.meta_model(config.model, trust_remote_code=config.trust_remote_code))
-    if adapter := load.adapter_config(config.model):
-        config = replace(config, lora_r=adapter.get("r", config.lora_r))
-    config = replace(config, load_in_4bit=config.load_in_4bit or load.is_4bit(config.model))
-    plan = Plan(checkpointing=config.gradient_checkpointing, compile=config.compile == "on")
-    if memory := gpu_memory():
-        plan = fit(shape, config, Needs(**needs), data.longest, memory)
-        if config.compile == "on" or (config.compile == "auto" and compiling_pays(shape, data)):
-            plan = replace(plan, compile=True)
-    if plan.compile and (failure := why_no_compiler()):
-        if config.compile == "on":
-            raise UserError(f"cannot use --compile on: {failure}")
-        ranks.say(f"not compiling, since {failure}")
-        plan = replace(plan, compile=False)
-
-    tokens = logits = config.micro_tokens or plan.micro_tokens
-    if Needs(**needs).logits == "whole":
-        logits = min(tokens, plan.head_logits * CHUNK_BYTES // WHOLE_BYTES // shape.vocabulary + 1)
-    shard = config.shard and ranks.size() > 1
-    return replace(plan, micro_tokens=tokens, micro_logits=logits, shard=shard)
-
-
-def head_logits(memory: int) -> int:
-    return memory // 400  # with smaller chunks, adding up the head's gradients takes longer
-
-
-def capacity(
-    shape: Shape, config: TrainConfig, needs: Needs, memory: float, world_size: int
-) -> int:
-    """The tokens that fit in a micro-batch, in this much of each GPU's memory."""
-    held = fixed_bytes(shape, config, needs, world_size) + CHUNK_BYTES * head_logits(int(memory))
-    return int((memory - held) / token_bytes(shape, config, needs))
-
-
-def fit(shape: Shape, config: TrainConfig, needs: Needs, longest: int, memory: int) -> Plan:
+def fit(job: Job, config: TrainConfig, memory: int) -> Plan:
     """The largest micro-batch for a GPU. It must hold the longest example, which is never split."""
-    usable, checkpointed = USABLE * memory, replace(config, gradient_checkpointing=True)
-    if capacity(shape, checkpointed, needs, memory, ranks.size()) < longest:
-        advice = ", or ".join(remedies(shape, checkpointed, needs, longest, usable))
-        raise UserError(
-            f"this run does not fit in a GPU of {memory / 2**30:.0f} GiB; "
-            f"use {advice or 'a smaller model'}"
-        )
-    needed = max(longest, 1024)  # smaller micro-batches would leave the GPU idle
-    if config != checkpointed and capacity(shape, config, needs, usable, ranks.size()) < needed:
-        ranks.say("using gradient checkpointing, so that the longest rows fit in memory")
-        config = checkpointed
-    tokens = capacity(shape, config, needs, usable, ranks.size())
-    return Plan(
-        micro_tokens=min(MAX_TOKENS, max(tokens // 128, 1) * 128),
-        head_logits=head_logits(int(usable)),
-        checkpointing=config.gradient_checkpointing,
-    )
+    usable, longest = USABLE * memory, job.data.longest
+    needed = max(longest, 1024)  # fewer tokens would leave the GPU idle
+    if not config.gradient_checkpointing and job.peak(config, needed) > usable:
+        ranks.say("using gradient checkpointing, to save memory")
+        config = replace(config, gradient_checkpointing=True)
+    if job.peak(config, longest) > usable:
+        advice = ", or ".join(remedies(job, config, usable)) or "a smaller model"
+        if job.peak(config, longest) > memory:
+            raise UserError(f"this run does not fit in {memory / 2**30:.1f} GiB; use {advice}")
+        ranks.say(f"this run only just fits; if it runs out of memory, use {advice}")
+
+    # Chunks of logits take up to half of what is spare, and more tokens take the rest.
+    chunks = [n for n in CHUNKS if job.peak(config, needed, 2 * n) <= usable]
+    chunk = max(chunks, default=Plan.head_logits)
+    tokens = max([longest] + [n for n in TOKENS if job.peak(config, n, chunk) <= usable])
+    return Plan(micro_tokens=tokens, head_logits=chunk, checkpointing=config.gradient_checkpointing)
 
 
-def remedies(
-    shape: Shape, config: TrainConfig, needs: Needs, longest: int, memory: float
-) -> Iterator[str]:
-    """Flags with which the run would fit."""
-
-    def fits(world_size: int = ranks.size(), **changes: Any) -> bool:
-        return capacity(shape, replace(config, **changes), needs, memory, world_size) >= longest
+def remedies(job: Job, config: TrainConfig, memory: float) -> Iterator[str]:
+    def fits(tokens: int = job.data.longest, gpus: int = job.gpus, **flags: Any) -> bool:
+        return replace(job, gpus=gpus).peak(replace(config, **flags), tokens) <= memory
 
     if fits(lora=True):
         yield "--lora"
-    elif fits(lora=True, load_in_4bit=True, shard=False):
+    elif not config.shard and fits(lora=True, load_in_4bit=True):
         yield "--lora --load-in-4bit"
-    enough = [gpus for gpus in (2, 4, 8, 16, 32, 64) if fits(gpus, shard=True)]
-    if enough and not config.load_in_4bit:
+    enough = [gpus for gpus in (2, 4, 8, 16, 32, 64) if fits(gpus=gpus, shard=True)]
+    if enough and not (config.load_in_4bit or job.shape.is_4bit):
         yield f"--shard on {enough[0]} GPUs"
-    tokens = capacity(shape, config, needs, memory, ranks.size())
-    if tokens >= 256:
-        yield f"--max-length {tokens // 256 * 128}"  # a pair is two sequences
+    if lengths := [n for n in range(128, config.max_length, 128) if fits(2 * n, max_length=n)]:
+        yield f"--max-length {lengths[-1]}"  # with room for a pair
 
 
-def compiling_pays(shape: Shape, data: Data) -> bool:
+def should_compile(config: TrainConfig, data: Data, shape: Shape) -> bool:
     """Compiling takes about half a minute, and about halves the rest of the run."""
-    steps = range(min(data.steps_per_epoch, 20))
-    tokens = sum(len(s) for step in steps for e in data.batch(step) for s in e.sequences)
-    work = tokens / len(steps) * data.steps * shape.parameters / ranks.size()
-    is_long = work > 2e15 or data.steps >= 1000
-    return is_long and not shape.has_experts  # routing breaks a block into many graphs
-
-
-def why_no_compiler() -> str | None:
+    tokens = sum(len(s) for example in data.batch(0) for s in example.sequences) * data.steps
+    is_long = tokens * shape.weights / ranks.size() > 2e15 or data.steps >= 1000
+    pays = is_long and gpu_memory() and not shape.experts  # routing breaks a block's graph
+    if config.compile == "off" or (config.compile == "auto" and not pays):
+        return False
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=ranks.device()))
     except Exception as error:  # no Triton, or no C compiler
-        return f"torch.compile fails here ({prefix_tree.first_line(error)})"
-    return None
+        if config.compile == "on":
+            raise UserError(f"cannot use --compile on: {prefix_tree.first_line(error)}") from error
+        ranks.say(f"not compiling, since the compiler fails here ({prefix_tree.first_line(error)})")
+        return False
+    return True
