@@ -1,93 +1,147 @@
 """Mine rows for train_ftpo.py: sample from a model, and note where it went wrong.
 
-Where a banned phrase or a loop begins, that token is rejected, and the model's own plausible
-alternatives there are chosen. Without --output, it only measures the model.
+Where an overused phrase or a loop begins, that token is rejected, the model's own plausible
+alternatives there are chosen, and the reply goes on with one of them. Without --output, it only
+measures the model; with --base, it measures a trained model beside the one that it came from.
 
     python mine_ftpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct \\
         --data examples/stories.jsonl --ban examples/ban.txt --output runs/rows.jsonl
 """
 
 import json
-import os
-from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from datetime import datetime
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
 from lib import ranks
-from lib.antislop import hits, mining
+from lib.antislop import Backtracker, Ban, Sample, measure, read_ban_list
 from lib.batching import gather_per_token
-from lib.config import Count, DataConfig, FilterConfig, Plan, flag
-from lib.data import load_prompts
+from lib.config import Count, DataConfig, FilterConfig, Growth, Plan, flag, flags
+from lib.data import Example, Prompts, documents, load_prompts
 from lib.errors import UserError
-from lib.model import Policy
+from lib.model import Model, Policy
 from lib.run import build_frozen, launch, parse
-from lib.sampling import Sampler, filters
+from lib.sampling import Editor, Sampler, filters
+
+as_json = partial(json.dumps, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
 class Config(FilterConfig, DataConfig):
     """mining"""
 
-    ban: Path | None = flag(None, "a file of words and phrases, one a line")
+    human: list[str] = flags("text by people: ban what the model uses far more often")
+    min_ratio: Growth = flag(20.0, "--human: how many times more often")
+    top: Count = flag(100, "--human: the most words and phrases to ban")
+    ban: list[Path] = flags("lists of words, phrases and regular expressions: lines or JSON")
     loops: bool = flag(False, "find spans repeated 4 times or more, over 60 characters or more")
-    output: Path | None = flag(None, "a new JSON Lines file for the rows")
     samples: Count = flag(1, "replies to each prompt")
+    output: Path | None = flag(None, "a new JSON Lines file for the rows")
+    min_chosen: Count = flag(3, "the fewest alternatives that make a row")
+    base: str | None = flag(None, "compare --model with this one; --human then gives only a loss")
+    report: Path | None = flag(None, "a new folder for samples and lists (default: by --output)")
 
     def __post_init__(self) -> None:
-        if not (self.ban or self.loops):
-            raise UserError("say what to look for, with --ban FILE or --loops")
+        if self.base and (self.output or not (self.ban or self.loops)):
+            raise UserError("--base measures; give it the --ban or --loops mined, and no --output")
+        if not (self.human or self.ban or self.loops):
+            raise UserError("say what to look for, with --human FILE, --ban FILE or --loops")
         if self.output and self.output.exists():
             raise UserError(f"{self.output} exists already; pass another --output")
 
 
+def append(path: Path, lines: Iterable[str]) -> None:
+    if ranks.rank() == 0:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "a", encoding="utf-8") as file:
+            file.writelines(line + "\n" for line in lines)
+
+
+def sample(
+    config: Config, model: Model, prompts: Prompts, path: Path, editor: Editor | None = None
+) -> Iterator[list[Sample]]:
+    """The replies to every prompt, a batch at a time. They are saved in `path` as they come."""
+    sampler = Sampler(model, config, prompts.stops, filters(config), editor)
+    examples = [example for example in prompts.examples for _ in range(config.samples)]
+    size = (config.sample_batch or 256) * ranks.size()
+    for first in tqdm(range(0, len(examples), size), path.stem, disable=ranks.rank() > 0 or None):
+        batch = examples[first : first + size]
+        replies = sampler([example.sequences[0].ids for example in batch], first=first)
+        samples = [
+            Sample(example.extra.text, reply.text(prompts.tokenizer), reply.ids)
+            for example, reply in zip(batch, replies, strict=True)
+        ]
+        append(path, (as_json({"prompt": s.prompt, "completion": s.reply}) for s in samples))
+        yield samples
+
+
+def mine(config: Config, model: Model, prompts: Prompts, ban: Ban, folder: Path) -> None:
+    assert config.output
+    backtracker = Backtracker(ban, prompts.tokenizer, config.temperature)
+    hits, tokens, written = [], 0, 0
+    for samples in sample(config, model, prompts, folder / "backtracked.jsonl", backtracker):
+        rows = list(chain(*ranks.gather(backtracker.take_rows())))
+        usable = [row for row in rows if len(row["chosen_ids"]) >= config.min_chosen]
+        append(config.output, map(as_json, usable))
+        hits += [row["hit"] for row in rows]
+        tokens += sum(len(s.ids) for s in samples)
+        written += len(usable)
+    ranks.say(measure.summary(hits, tokens))
+    ranks.say(
+        f"{written:,} rows in {config.output}; {len(hits) - written:,} hits had too few choices"
+    )
+
+
+def human_loss(model: Model, windows: list[Example]) -> float:
+    return -gather_per_token(windows, model.layout, Policy(model).logp).mean().item()
+
+
 @torch.no_grad()
 def main() -> None:
-    args = parse(Config, __doc__)
-    ban = hits.Ban(args.ban) if args.ban else None
-    finders = ([ban.hits] if ban else []) + ([hits.loops] if args.loops else [])
-    examples, tokenizer, stops = load_prompts(args, args.max_new_tokens)
-    prompts = [e.sequences[0].ids for e in examples for _ in range(args.samples)]
-    model = build_frozen(args.model, args, Plan())
-    policy, sampler = Policy(model), Sampler(model, args, stops, filters(args))
+    config = parse(Config, __doc__)
+    entries = [entry for path in config.ban for entry in read_ban_list(path)]
+    human = list(documents(config.human)) if config.human else []
+    if config.human and len("".join(human).strip()) < 1000:
+        raise UserError("--human needs 1,000 characters or more; a book's worth is best")
+    dated = Path("runs", f"mined-{datetime.fromisoformat(config.started):%Y%m%d-%H%M%S}")
+    folder = config.report or (config.output.with_suffix(".report") if config.output else dated)
+    if any(ranks.gather(folder.exists())):
+        raise UserError(f"{folder} exists already; pass another --report")
+    prompts = load_prompts(config, config.max_new_tokens)
+    model = build_frozen(config.model, config, Plan())
 
-    found: Counter[str] = Counter()
-    bigrams: Counter[tuple[int, int]] = Counter()
-    tokens, written, size = 0, 0, (args.sample_batch or 128) * ranks.size()
-    output = args.output if args.output and ranks.rank() == 0 else Path(os.devnull)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with open(output, "w", encoding="utf-8", buffering=1) as file:
-        for first in tqdm(range(0, len(prompts), size), disable=ranks.rank() > 0 or None):
-            some, mistakes = prompts[first : first + size], []
-            replies = [np.array(reply.ids) for reply in sampler(some, first=first)]
-            for prompt, reply in zip(some, replies, strict=True):
-                text = tokenizer.decode(reply.tolist(), skip_special_tokens=True)
-                for hit in (hit for find in finders for hit in find(text)):
-                    found[hit.text] += 1
-                    mistakes.append(mining.up_to(hit, prompt, reply, tokenizer))
-                tokens += len(reply)
-                bigrams.update(pairwise(reply.tolist()))
+    samples = []
+    if human or not config.output:
+        samples = list(chain(*sample(config, model, prompts, folder / "samples.jsonl")))
+    if human and not config.base:
+        habits = measure.overused(samples, human, config.min_ratio)[: config.top]
+        if not habits:
+            raise UserError("nothing is overused; add prompts or --samples, or lower --min-ratio")
+        append(folder / "ban.txt", (f"{h.phrase}\t{h.ratio:.1f}\t{h.times}" for h in habits))
+        ranks.say(f"{len(habits)} overused words and phrases are in {folder / 'ban.txt'}")
+        entries += [habit.phrase for habit in habits]
+    ban = Ban(entries, config.loops)
 
-            if args.output and mistakes:
-                tops = gather_per_token(
-                    mistakes, model.layout, lambda b: policy(b, mining.likeliest).scores
-                )[:, None]
-                for mistake, top in zip(mistakes, tops, strict=True):
-                    if (row := mining.to_row(mistake, top, tokenizer, ban))["chosen_ids"]:
-                        file.write(json.dumps(row, ensure_ascii=False) + "\n")
-                        written += 1
-
-    total = found.total()
-    ranks.say(f"{total:,} hits in {tokens:,} tokens: {1000 * total / tokens:.2f} per 1,000")
-    for text, times in found.most_common(10):
-        ranks.say(f"{times:7,}  {text[:80]}")
-    ranks.say(f"distinct bigrams: {len(bigrams) / max(1, bigrams.total()):.1%}")
-    if args.output:
-        ranks.say(f"{written:,} rows in {args.output}; {total - written:,} hits had no alternative")
+    if config.output:
+        mine(config, model, prompts, ban, folder)
+    elif config.base:
+        base = build_frozen(config.base, config, Plan())
+        before = list(chain(*sample(config, base, prompts, folder / "base.jsonl")))
+        windows = measure.text_windows(human, prompts.tokenizer, min(256, config.max_length))
+        losses = [human_loss(m, windows) for m in (base, model) if windows]
+        report = measure.comparison(before, samples, ban, losses)
+        append(folder / "report.txt", [report])
+        ranks.say(report)
+    else:
+        ranks.say(measure.summary(*measure.count_hits(samples, ban)))
+        ranks.say(f"distinct bigrams: {measure.distinct_bigrams(samples):.1%}")
+    ranks.say(f"the samples are in {folder}")
 
 
 if __name__ == "__main__":

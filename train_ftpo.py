@@ -13,6 +13,7 @@ A row is a context, a rejected next token r, and some chosen ones c. With y the 
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lib import agc, load, losses, ranks
 from lib.batching import Batch, concat, micro_batches
-from lib.config import Amount, Positive, TeacherConfig, TrainConfig, flag
+from lib.config import Amount, Count, Positive, TeacherConfig, TrainConfig, flag
 from lib.data import Example, read_ftpo_rows
 from lib.model import DDP_OPTIONS, Model, Policy, parameter_groups
 from lib.run import Metrics, Run, build_model, launch, parse, plan_memory, require_finite
@@ -39,6 +40,13 @@ class Config(TeacherConfig, TrainConfig):
     lambda_mse_target: Amount = flag(0.05, "the tether on the chosen and rejected logits")
     tau_mse_target: Amount = flag(1.0, "tau: how far those move before it pulls")
     balance: Amount = flag(0.0, "thin out common rejected tokens; 1 cuts them to the median")
+    balance_chosen: Amount = flag(0.5, "thin out common chosen tokens in the same way")
+
+    # No one rate or length suits every list, so the run goes on until the job is done.
+    stop_at: str | None = flag("rejected_ratio<=0.015", "'' never stops early", metavar="RULE")
+    stop_window: Count = flag(5, "steps over which a training metric is averaged first")
+    epochs: Positive = flag(3, "the most passes over the data")
+    schedule: Literal["cosine", "sgdr", "linear", "constant"] = flag("constant", "after warm-up")
 
     def __post_init__(self) -> None:
         self.check_reference(needed=bool(self.lambda_mse or self.lambda_mse_target))
@@ -57,9 +65,11 @@ def ftpo_loss(
     with torch.no_grad():
         ref_logits = teacher.model.logits(batch) if teacher else None
     logits = policy.logits(batch)  # (B, V), at the end of each context only
+    if ref_logits is None:
+        ref_logits = logits.detach()
     loss, terms = losses.ftpo(
         logits,
-        logits.detach() if ref_logits is None else ref_logits,
+        ref_logits,
         rejected=batch.targets,
         chosen=concat(chosen),
         row=concat([[i] * len(ids) for i, ids in enumerate(chosen)]),
@@ -72,6 +82,10 @@ def ftpo_loss(
     metrics.sum(**{name: terms[name] for name in ("pref_loss", "mse_elem", "mse_tgt_tokenwise")})
     metrics.mean(chosen_win=terms["chosen_win"], margin_win=terms["margin_win"])
     metrics.mean(mean_delta=terms["mean_delta"], active_weight=terms["active_weight"])
+    # The rejected tokens were sampled from the reference, so on rows not yet trained, the mean of
+    # p / p_ref estimates the share of the hits that is left (importance sampling).
+    logp, ref_logp = (losses.token_logp(y.detach(), batch.targets) for y in (logits, ref_logits))
+    metrics.mean(rejected_ratio=(logp - ref_logp).exp())
     metrics.median(median_delta=terms["median_delta"])
     return loss
 
@@ -100,11 +114,11 @@ def with_defaults(config: Config, steps: int) -> Config:
 
 def main() -> None:
     config = parse(Config, __doc__)
-    data = read_ftpo_rows(config, config.balance)
+    data = read_ftpo_rows(config, config.balance, config.balance_chosen)
     if config.dry_run:
         return data.preview()
-    config = with_defaults(config, data.steps)
-    schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a cosine
+    config = with_defaults(config, data.steps_per_epoch if config.stop_at else data.steps)
+    schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a constant rate
 
     mode = config.teacher if config.lambda_mse or config.lambda_mse_target else None
     model = build_model(config, plan_memory(config, data, teacher=mode, logits="whole"))

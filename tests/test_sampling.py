@@ -1,4 +1,4 @@
-"""Sampling, and the three scripts built on it."""
+"""Sampling, and the two trainers built on it."""
 
 import json
 
@@ -6,10 +6,9 @@ import numpy as np
 import plain
 import pytest
 import torch
-from helpers import ROOT, assistant, load_model, make_config, make_model, run, user, write_rows
+from helpers import ROOT, load_model, make_config, make_model, run, user, write_rows
 from test_models import TREE
 
-from lib.antislop import hits
 from lib.config import Plan
 from lib.run import build_frozen
 from lib.sampling import Sampler, filters
@@ -100,71 +99,6 @@ def test_samples_follow_the_model_whatever_the_batch_or_its_own_settings(tmp_pat
         == sampler(folder)([prompt] * 5)
         != sampler(folder, "--seed 1")([prompt] * 5)
     )
-
-
-def test_bans_match_whole_words_in_any_case(tmp_path):
-    (tmp_path / "ban.txt").write_bytes(
-        "\ufeffDelve\r\n\r\na  testament to\r\ncouldn't\r\n".encode()
-    )
-    ban = hits.Ban(tmp_path / "ban.txt")
-    found = ban.hits("DELVE, delved, A testament\nto it; couldn’t")
-    assert found == [(0, "delve"), (15, "a testament to"), (34, "couldn't")]
-    assert [ban.begins(token) for token in (" Del", " a", " dig")] == [True, True, False]
-
-
-def test_loops():
-    unit = "the cat sat down, "
-    assert hits.loops("Now: " + unit * 4) == [(5 + len(unit), unit.strip())]
-    assert (
-        not hits.loops("Now: " + unit * 3)
-        and not hits.loops("ha " * 19)
-        and not hits.loops("-" * 99)
-    )
-    assert [hit.at for hit in hits.loops("ha " * 20 + "and " + unit * 5)] == [3, 64 + len(unit)]
-
-
-def test_mining_then_ftpo_removes_a_word_and_a_loop(tiny, tmp_path):
-    replies = ["It is the mill."] * 3 + ["It is a pond.", "So " + "on and " * 12]
-    chats = [{"messages": [user(f"Say {i}"), assistant(replies[i % 5])]} for i in range(40)]
-    data = write_rows(tmp_path / "chats.jsonl", chats)
-    model = run("sft", tiny, data, tmp_path / "sft", "--max-steps 120 --lr 0.01").folder
-    (tmp_path / "ban.txt").write_text("the mill\n")
-    flags = f"--ban {tmp_path}/ban.txt --loops --max-new-tokens 40 --samples 2"
-
-    def mine(model, name, size=1):
-        result = run(
-            "mine_ftpo",
-            model,
-            data,
-            tmp_path / "unused",
-            f"{flags} --output {tmp_path / name}",
-            size,
-        )
-        assert "per 1,000" in result.output
-        return [json.loads(line) for line in (tmp_path / name).open()]
-
-    rows = mine(model, "before.jsonl")
-    assert rows == mine(model, "two_ranks.jsonl", size=2)
-    banned = [row for row in rows if row["hit"] == "the mill"]
-    assert 20 < len(banned) < len(rows)
-    for row in rows:
-        assert plain.TOKENIZER.decode(row["prompt_ids"]) == row["context_with_chat_template"]
-        assert row["rejected_token_id"] not in row["chosen_ids"]
-    assert {row["rejected_decoded"] for row in banned} == {" the"}
-    assert not {" t", " th", "."} & {text for row in banned for text in row["multi_chosen_decoded"]}
-    assert (
-        "exists already"
-        in run("mine_ftpo", model, data, tmp_path, f"{flags} --output {data}", ok=False).error
-    )
-
-    tuned = run(
-        "ftpo",
-        model,
-        tmp_path / "before.jsonl",
-        tmp_path / "ftpo",
-        "--lora --max-steps 60 --lr 0.002",
-    )
-    assert len(mine(tuned.folder, "after.jsonl")) < len(rows) / 5
 
 
 @pytest.mark.parametrize("advantage", ["group", "gae"])

@@ -1,5 +1,7 @@
-"""Find what FTPO should unlearn in a model's samples, and make rows of it."""
+# ruff: noqa: F401
+"""Find what a model overuses, and make FTPO's rows of it (Antislop, arXiv 2510.15061)."""
 
-from . import hits, mining
-
-__all__ = ["hits", "mining"]
+from . import measure
+from .bans import Ban, read_ban_list
+from .measure import Sample
+from .mining import Backtracker

@@ -6,7 +6,7 @@ runs the chat template, loss_mask.py marks what is trained, and tokens.py tokeni
 ftpo.py and corpus.py make each objective's examples, and dataset.py splits and batches them.
 """
 
-from .chats import load_prompts, read_chats, read_pairs, read_prompts
+from .chats import Prompts, load_prompts, read_chats, read_pairs, read_prompts
 from .corpus import documents, read_corpus
 from .dataset import Data
 from .fields import is_true

@@ -16,6 +16,7 @@ from .tokens import ChosenTokens, Encoder, Example, continued, load_tokenizer
 IDS = ("prompt_ids", "rejected_token_id", "chosen_ids")
 STRINGS = ("context_with_chat_template", "rejected_decoded")
 CHOSEN = ("multi_chosen_decoded", "chosen_decoded")
+FEWEST = 5  # --balance-chosen leaves a row at least this many of its chosen tokens
 RUN = 4  # nested contexts that stay together in a shuffle, for the prefix tree to share
 
 
@@ -84,12 +85,32 @@ def balanced(examples: list[Example], strength: float, seed: int) -> list[Exampl
     return [examples[i] for i in sorted(kept)]
 
 
-def read(source: Source, config: BatchConfig, encoder: Encoder, balance: float) -> None:
+def balance_chosen_(examples: list[Example], strength: float, seed: int) -> int:
+    """A token chosen c times stays in about min(1, (median / c) ** strength) of its rows.
+
+    Or the commonest alternative would become the next overused word. Returns how many went.
+    """
+    counts = Counter(token for example in examples for token in example.extra.ids)
+    median, random = np.median(list(counts.values())), np.random.default_rng(seed)
+    for example in examples:
+        ids = example.extra.ids
+        shares = np.array([min(1, median / counts[token]) ** strength for token in ids])
+        order = np.argsort(random.random(len(ids)) / shares)
+        example.extra.ids = [ids[i] for i in sorted(order[: max(FEWEST, round(shares.sum()))])]
+    return counts.total() - sum(len(example.extra.ids) for example in examples)
+
+
+def read(
+    source: Source, config: BatchConfig, encoder: Encoder, balance: float, balance_chosen: float
+) -> None:
     examples = [example for _, example in source.parse(partial(parse, encoder=encoder))]
     if balance and examples:
         kept = balanced(examples, balance, config.seed)
         source.dropped += Counter({"over its --balance quota": len(examples) - len(kept)})
         examples = kept
+    if balance_chosen and examples:
+        removed = balance_chosen_(examples, balance_chosen, config.seed)
+        source.changed += Counter({"chosen tokens removed by --balance-chosen": removed})
 
     # Sorted, the contexts from one generation follow the shortest, which they all extend.
     examples.sort(key=lambda example: sort_key(example.sequences[0].ids[:-1]))
@@ -109,9 +130,10 @@ def read(source: Source, config: BatchConfig, encoder: Encoder, balance: float) 
     source.runs = numbered(runs)
 
 
-def read_ftpo_rows(config: BatchConfig, balance: float = 0.0) -> Data:
+def read_ftpo_rows(config: BatchConfig, balance: float = 0.0, balance_chosen: float = 0.0) -> Data:
     tokenizer = load_tokenizer(config)
     encoder, sources = Encoder(tokenizer), Source.all(config)
     for source in sources:
-        read(source, config, encoder, balance if source is sources[0] else 0.0)
+        strengths = (balance, balance_chosen) if source is sources[0] else (0.0, 0.0)
+        read(source, config, encoder, *strengths)
     return Data(config, tokenizer, [], sources)

@@ -58,8 +58,10 @@ def upgraded(record: Record) -> Record:
     options["eval_data"] = options["eval_data"] or []
     if "reward" in options:
         options["reward"] = [options["reward"]]
-    usual_targets = ["all-linear", "lm_head"] if "lambda_mse" in options else []  # FTPO
-    options["lora_targets"] = options["lora_targets"] or usual_targets
+    options["lora_targets"] = options["lora_targets"] or []
+    if "lambda_mse" in options:  # FTPO
+        options["lora_targets"] = options["lora_targets"] or ["all-linear", "lm_head"]
+        options["balance_chosen"] = 0.0
     options["train_stop_tokens"] = False
     record["versions"]["plaintune"] = "0.1.0"
     return record
