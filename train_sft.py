@@ -37,7 +37,8 @@ class Config(TrainConfig):
 
 
 def score(logits: Tensor, targets: Tensor) -> Tensor:  # (n, V), (n,) -> (n, 2)
-    return torch.stack([head.token_logp(logits, targets), logits.argmax(-1) == targets], -1)
+    is_correct = logits.gather(1, targets[:, None])[:, 0] == logits.amax(-1)  # faster than argmax
+    return torch.stack([head.token_logp(logits, targets), is_correct], -1)
 
 
 def sft_loss(policy: Policy, batch: Batch, tokens: int, metrics: Metrics) -> Tensor:

@@ -201,8 +201,8 @@ class FilterConfig(SamplingConfig):
 class Plan:
     """How a run uses its device: CostConfig, with the blanks filled in by run.plan_memory."""
 
-    micro_tokens: int = 1024  # tokens in a micro-batch
-    micro_logits: int = 1024  # scored tokens in a micro-batch
+    micro_tokens: int = 2048  # tokens in a micro-batch
+    micro_logits: int = 2048  # scored tokens in a micro-batch
     head_logits: int = 2**24  # logits that the head computes at a time
     checkpointing: bool = False
     compile: bool = False

@@ -27,25 +27,26 @@ class LogitTransform:
         return logits if self.cap is None else self.cap * torch.tanh(logits.float() / self.cap)
 
 
+def row_blocks(*tensors: Tensor) -> Any:
+    """On a CPU, a few rows at a time, so that their logits stay in its cache. On a GPU, all."""
+    rows = 8 if tensors[0].is_cpu else max(1, len(tensors[0]))
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
 class TokenLogp(torch.autograd.Function):
     """losses.token_logp, keeping no float32 copy of the logits for the backward pass."""
 
     @staticmethod
-    def blocks(*tensors: Tensor) -> Any:
-        rows = 16 if tensors[0].is_cpu else max(1, len(tensors[0]))  # 16 fit in a CPU's cache
-        return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
-
-    @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
         ctx.save_for_backward(logits, targets)
-        return torch.cat([losses.token_logp(*block) for block in TokenLogp.blocks(logits, targets)])
+        return torch.cat([losses.token_logp(*block) for block in row_blocks(logits, targets)])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         """The gradient of log p(target) is one_hot(target) - softmax(logits)."""
         logits, targets = ctx.saved_tensors
         result = torch.empty_like(logits)
-        for block, target, scale, out in TokenLogp.blocks(logits, targets, grad[:, None], result):
+        for block, target, scale, out in row_blocks(logits, targets, grad[:, None], result):
             gradient = block.softmax(-1, dtype=torch.float32).mul_(-scale)
             out.copy_(gradient.scatter_add_(1, target[:, None], scale))
         return result, None

@@ -23,7 +23,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 TILE = 128  # attention skips each square of this size in which no token sees another
@@ -107,36 +106,63 @@ class Tiles:
     """Plain PyTorch: a loop over tiles of queries, each with only the keys that it sees."""
 
     def __init__(self, tree: Tree, window: int | None, device: torch.device) -> None:
-        self.keys, self.biases = [], []
+        self.tiles = []
         for start in range(0, len(tree.ids), TILE):
             q = np.arange(start, min(start + TILE, len(tree.ids)))
             k = np.flatnonzero(tree.end[: q[-1] + 1] > start)
             mask = visible(q[:, None], k, tree.end, tree.depth, window)
             seen = mask.any(0)
             padding = round_up(seen.sum(), 32) - seen.sum()  # a CPU builds a kernel per shape
-            self.keys.append(to_device(np.pad(k[seen], (0, padding)), device))
+            keys = to_device(np.pad(k[seen], (0, padding)), device)
             bias = np.where(np.pad(mask[:, seen], [(0, 0), (0, padding)]), 0, -np.inf)
-            self.biases.append(torch.tensor(bias).to(device, torch.bfloat16).contiguous())
-        self.max_kept = 2048 if device.type == "cpu" else 0  # with more keys, backward recomputes
-
-    @staticmethod
-    def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, bias: Tensor) -> Tensor:
-        """Written out, since on a CPU this takes a third of the fused kernel's time in bfloat16."""
-        k, v = k.index_select(1, keys), v.index_select(1, keys)
-        scores = (q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3]) + bias.to(q.dtype)[:, None]
-        return (scores.softmax(-1).flatten(1, 2) @ v).unflatten(1, q.shape[1:3])
+            bias = torch.tensor(bias).to(device, torch.bfloat16).contiguous()
+            self.tiles.append((slice(start, start + TILE), keys, bias))
 
     @torch.compiler.disable  # every row has tiles of other sizes
     def __call__(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        q = (q[0] * scale).unflatten(0, (k.shape[1], -1)).transpose(1, 2)  # (k heads, T, group, D)
-        k, v, outputs = k[0], v[0], []
-        for queries, keys, bias in zip(q.split(TILE, 1), self.keys, self.biases, strict=True):
-            tile = queries, k, v, keys, bias
-            if len(keys) > self.max_kept and q.requires_grad:
-                outputs.append(checkpoint(self.attend, *tile, use_reentrant=False))
-            else:
-                outputs.append(self.attend(*tile))
-        return torch.cat([output.transpose(0, 1) for output in outputs]).flatten(1, 2)[None]
+        q = (q[0] * scale).unflatten(0, (k.shape[1], -1)).transpose(1, 2)
+        output = TiledAttention.apply(q.contiguous(), k[0], v[0], self.tiles)
+        return output.transpose(0, 1).flatten(1, 2)[None]
+
+
+def attention_weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
+    """Written out, since on a CPU that takes a third of the fused kernel's time in bfloat16."""
+    scores = q @ k.mT
+    scores.unflatten(1, (len(bias), -1)).add_(bias[:, None])
+    return scores.softmax(-1, dtype=q.dtype)
+
+
+class TiledAttention(torch.autograd.Function):
+    """As in FlashAttention, backward() computes each tile's weights again, so none are kept.
+
+    k and v are (H, T, D). q is (H, T, R, D), with the R query heads that share each key head.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: list[Any]) -> Tensor:
+        outputs = []
+        for rows, keys, bias in tiles:
+            p = attention_weights(q[:, rows].flatten(1, 2), k.index_select(1, keys), bias)
+            outputs.append(p @ v.index_select(1, keys))
+        ctx.save_for_backward(q, k, v)
+        ctx.tiles = tiles
+        return torch.cat(outputs, 1).unflatten(1, q.shape[1:3])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        q, k, v = ctx.saved_tensors
+        dq = []
+        dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))  # sums over many tiles
+        for rows, keys, bias in ctx.tiles:
+            tile_q, tile_grad = q[:, rows].flatten(1, 2), grad[:, rows].flatten(1, 2)
+            tile_k, tile_v = k.index_select(1, keys), v.index_select(1, keys)
+            p = attention_weights(tile_q, tile_k, bias)
+            d_scores = (tile_grad @ tile_v.mT).mul_(p)
+            d_scores.addcmul_(p, d_scores.sum(-1, keepdim=True), value=-1)  # through the softmax
+            dq.append(d_scores @ tile_k)
+            dk.index_add_(1, keys, (d_scores.mT @ tile_q).float())
+            dv.index_add_(1, keys, (p.mT @ tile_grad).float())
+        return torch.cat(dq, 1).view_as(q), dk, dv, None
 
 
 @cache

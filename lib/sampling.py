@@ -13,12 +13,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from . import load, prefix_tree, ranks
 from .batching import concat
 from .config import FilterConfig, SamplingConfig
+from .head import row_blocks
 from .model import Model
 
 GROWTH = 32  # the cache grows by this many tokens at a time, so that kernels see few shapes
@@ -142,13 +143,6 @@ class KVCache:
         return product.index_select(0, self.slots)
 
 
-def weight_first(weight: Tensor, x: Tensor) -> Tensor:
-    """x @ weight.T. On a CPU, with few rows, this order saves rearranging the weight each time."""
-    rows = x.reshape(-1, x.shape[-1])
-    product = (weight @ rows.T).T.contiguous() if 1 < len(rows) <= 64 else rows @ weight.T
-    return product.view(*x.shape[:-1], len(weight))
-
-
 def filters(config: FilterConfig) -> list[Any]:
     chain: list[Any] = [transformers.TopKLogitsWarper(config.top_k)] if config.top_k else []
     if config.top_p < 1:
@@ -174,9 +168,6 @@ class Sampler:
         """
         model = self.model.sampling_copy()
         stops = self.stops + load.stop_tokens(load.unwrap(model.model).generation_config)
-        for layer in model.model.modules():
-            if type(layer) is nn.Linear and layer.bias is None and layer.weight.is_cpu:
-                layer.forward = partial(weight_first, layer.weight)  # type: ignore[method-assign]
         replies = []
         for number, prompt in enumerate(prompts, first):
             random = np.random.default_rng([self.config.seed, step + 1, number, 1])
@@ -202,25 +193,30 @@ class Sampler:
         passing = 16 * config.hidden_size * longest_prompt + 12 * config.vocab_size
         return max(1, min(256, memory // ((cached + passing) * self.model.dtype.itemsize)))
 
-    def extend(self, replies: list[Reply], logits: Tensor, values: Tensor) -> None:
-        """Add a token to each reply: the one at its random number's place in the distribution."""
-        scores = logits.float() / (self.config.temperature or 1)
+    def draw(self, logits: Tensor, uniform: Tensor) -> Tensor:  # (n, V), (n,) -> (n, 3)
+        """The token at each random number's place in the distribution; its logp; the entropy."""
+        scores = logits.to(torch.float32, copy=True).div_(self.config.temperature or 1)
         for keep_likeliest in self.filters:
             scores = keep_likeliest(None, scores)
         logp = scores.log_softmax(-1)
         p = logp.exp()
         if self.config.temperature:
             below = p.cumsum(-1)
-            uniform = concat([[reply.uniform[len(reply.ids)] for reply in replies]], np.float32)
             tokens = torch.searchsorted(below, uniform[:, None] * below[:, -1:], right=True)
             tokens = tokens.clamp(max=p.shape[1] - 1)
         else:
             tokens = p.argmax(-1, keepdim=True)
-        entropy = -p.mul_(logp).nansum(-1)  # a filtered token has 0 * -inf
-        stats = torch.stack([logp.gather(1, tokens)[:, 0], entropy, values], -1).tolist()
-        for i, (reply, token) in enumerate(zip(replies, tokens[:, 0].tolist(), strict=True)):
-            reply.ids.append(token)
-            reply.stats.append(stats[i])
+        entropy = -p.mul_(logp).nansum(-1, keepdim=True)  # a filtered token has 0 * -inf
+        return torch.cat([tokens, logp.gather(1, tokens), entropy], -1)
+
+    def extend(self, replies: list[Reply], logits: Tensor, values: Tensor) -> None:
+        """Add a token to each reply."""
+        uniform = concat([[reply.uniform[len(reply.ids)] for reply in replies]], np.float32)
+        drawn = torch.cat([self.draw(*block) for block in row_blocks(logits, uniform)])
+        rows = torch.cat([drawn, values[:, None]], -1).tolist()
+        for i, (reply, (token, *stats)) in enumerate(zip(replies, rows, strict=True)):
+            reply.ids.append(int(token))
+            reply.stats.append(stats)
             if self.editor:
                 self.editor(reply, logits[i])
 
@@ -242,7 +238,7 @@ class Sampler:
             eos_token_id=stop, pad_token_id=stop
         )
 
-        def draw(input_ids: Tensor, logits: Tensor) -> Tensor:
+        def force(input_ids: Tensor, logits: Tensor) -> Tensor:
             """Extend the active replies, and leave generate() no choice but their new tokens."""
             rows, lengths = list(active), [len(reply.ids) for reply in replies]
             self.extend([replies[i] for i in rows], logits[rows], model.values(hidden.pop()[rows]))
@@ -259,7 +255,7 @@ class Sampler:
                 inner.generate(
                     input_ids=ids.clamp(min=0),
                     attention_mask=(ids >= 0).long(),
-                    logits_processor=transformers.LogitsProcessorList([draw]),
+                    logits_processor=transformers.LogitsProcessorList([force]),
                     max_new_tokens=self.config.max_new_tokens,
                     use_cache=True,
                     synced_gpus=False,

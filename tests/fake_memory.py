@@ -142,7 +142,7 @@ class FusedAttention(torch.autograd.Function):
 
 def stand_ins(meter):
     """Replacements for what reads a tensor's values, or takes another branch on a CPU."""
-    real_resize, real_tiles = torch.UntypedStorage.resize_, prefix_tree.Tiles
+    real_resize = torch.UntypedStorage.resize_
 
     def pretrained(name, dtype, load_in_4bit, **unused):
         auto_class, options = load.architecture(load.config(name), False)
@@ -166,11 +166,6 @@ def stand_ins(meter):
         real_resize(storage, size)
         meter.count(storage, size)
 
-    def tiles(*arguments):
-        kernel = real_tiles(*arguments)
-        kernel.max_kept = 0
-        return kernel
-
     def transform(model):
         return head.LogitTransform(cap=getattr(model.config, "final_logit_softcapping", None))
 
@@ -186,7 +181,6 @@ def stand_ins(meter):
         "lib.prefix_tree.check_model": lambda model, tree: prefix_tree.set_attention(model, "tree"),
         "lib.prefix_tree.check_kernel": lambda *unused: None,
         "lib.prefix_tree.compiled_flex_attention": lambda: flex,
-        "lib.prefix_tree.Tiles": tiles,
         "torch.UntypedStorage.resize_": resize,
         "torch.nn.Module._apply": lambda module, *unused, **more: module,  # it is in place already
         "torch._subclasses.fake_tensor.FakeTensor.is_cpu": False,

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import runpy
 import shlex
+import signal
 import socket
 import sys
 import tempfile
@@ -132,6 +133,7 @@ def child(argv, environment, log, prelude):
     os.environ.update(environment)
     os.chdir(environment["PWD"])
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     sys.stdout = sys.stderr = open(log, "a", buffering=1)  # noqa: SIM115
     sys.argv, gradients = argv, []
 

@@ -136,12 +136,12 @@ def test_a_typed_flex_is_refused_with_its_cause(gpu, tiny):
 
 
 def test_wrong_tiles_give_padded_rows(tiny, monkeypatch, capsys):
-    attend = prefix_tree.Tiles.attend
+    backward = prefix_tree.TiledAttention.backward
 
-    def wrong_gradient(q, *others):
-        return attend(2 * q - q.detach(), *others)
+    def wrong_gradient(ctx, grad):
+        return backward(ctx, 2 * grad)
 
-    monkeypatch.setattr(prefix_tree.Tiles, "attend", staticmethod(wrong_gradient))
+    monkeypatch.setattr(prefix_tree.TiledAttention, "backward", staticmethod(wrong_gradient))
     assert check(tiny).layout.tree is None
     assert said(capsys) == "using padded rows, since tiles fails here (its results are wrong)"
     with pytest.raises(UserError, match="cannot use --attention tiles: .*results are wrong"):

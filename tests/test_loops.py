@@ -36,6 +36,7 @@ register_optimizer_step_pre_hook(stepping)
 @pytest.mark.parametrize("script", OWN_FLAGS)
 def test_each_update_has_one_all_reduce_and_the_scheduled_rate(script, tiny, tmp_path):
     flags = f"{OWN_FLAGS[script]} --max-steps 6 --warmup-steps 2 --lr 0.01 --micro-tokens 1"
+    flags += " --schedule cosine" if script == "ftpo" else ""  # the others' default
     result = run(script, tiny, data_for(script, tmp_path), tmp_path / "out", flags, 2, prelude=SPY)
     rates = [0.0005, 0.005, *(0.005 * (1 + math.cos(math.pi * i / 4)) for i in range(4))]
     assert [line["lr"] for line in result.metrics] == pytest.approx(rates)

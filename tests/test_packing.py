@@ -52,7 +52,6 @@ def test_both_masks_are_the_ancestor_rule(seed, window):
     q, (k, v) = torch.randn(1, 4, size, 16), torch.randn(2, 1, 2, size, 16)
     wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, expected, enable_gqa=True)
     tiles = prefix_tree.Tiles(row, window, CPU)
-    tiles.max_kept = 200
     tiled = tiles(None, q.clone().requires_grad_(), k, v, 0.25)
     torch.testing.assert_close(tiled.transpose(1, 2), wanted)
 

@@ -6,7 +6,7 @@ import numpy as np
 import plain
 import pytest
 import torch
-from helpers import ROOT, load_model, make_config, make_model, run, user, write_rows
+from helpers import ROOT, assistant, load_model, make_config, make_model, run, user, write_rows
 from test_models import TREE
 
 from lib.config import Plan
