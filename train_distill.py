@@ -24,20 +24,21 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lib import agc, load, losses, ranks
 from lib.batching import Batch, micro_batches
-from lib.config import SamplingConfig, TeacherConfig, TrainConfig, flag
+from lib.config import SamplingConfig, TeacherConfig, flag
 from lib.data import Data, Example, continued, count_scored, read_prompts
 from lib.errors import UserError
 from lib.model import DDP_OPTIONS, Policy, parameter_groups
 from lib.run import (
     Metrics,
     Run,
+    TrainConfig,
     as_model,
     build_frozen,
     build_model,
+    check_finite,
     launch,
     parse,
     plan_memory,
-    require_finite,
 )
 from lib.sampling import Reply, Sampler
 from lib.teacher import Teacher
@@ -165,7 +166,7 @@ def main() -> None:
                 agc.clip_(model.parameters(), config.agc)
             metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
             results = metrics.reduce()
-            require_finite(results)
+            check_finite(results)
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
             scheduler.step()  # sets the next step's learning rate

@@ -22,11 +22,11 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lib import agc, losses, ranks, schedules
 from lib.batching import Batch, micro_batches
-from lib.config import Amount, Fraction, Positive, TeacherConfig, TrainConfig, flag
+from lib.config import Amount, Fraction, Positive, TeacherConfig, flag
 from lib.data import Example, read_pairs
 from lib.errors import UserError
 from lib.model import DDP_OPTIONS, Model, Policy, parameter_groups
-from lib.run import Metrics, Run, build_model, launch, parse, plan_memory, require_finite
+from lib.run import Metrics, Run, TrainConfig, build_model, check_finite, launch, parse, plan_memory
 from lib.teacher import Teacher
 
 
@@ -131,7 +131,7 @@ def main() -> None:
                 agc.clip_(model.parameters(), config.agc)
             metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
             results = metrics.reduce()
-            require_finite(results)
+            check_finite(results)
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
             scheduler.step()  # sets the next step's learning rate

@@ -26,20 +26,21 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lib import agc, head, losses, ranks, schedules
 from lib.batching import Batch, concat, gather_per_token, micro_batches
-from lib.config import (
-    Amount,
-    Count,
-    Fraction,
-    SamplingConfig,
-    TeacherConfig,
-    TrainConfig,
-    flag,
-    flags,
-)
+from lib.config import Amount, Count, Fraction, SamplingConfig, TeacherConfig, flag, flags
 from lib.data import Example, continued, count_scored, read_prompts
 from lib.errors import UserError
 from lib.model import DDP_OPTIONS, Policy, parameter_groups
-from lib.run import Metrics, Reward, Run, build_model, launch, parse, plan_memory, require_finite
+from lib.run import (
+    Metrics,
+    Reward,
+    Run,
+    TrainConfig,
+    build_model,
+    check_finite,
+    launch,
+    parse,
+    plan_memory,
+)
 from lib.sampling import Reply, Sampler
 from lib.teacher import Teacher
 
@@ -218,7 +219,7 @@ def main() -> None:
                     agc.clip_(model.parameters(), config.agc)
                 metrics.set(grad_norm=grad_norm, lr=scheduler.get_last_lr()[0])
                 passes.append(metrics.reduce())
-                require_finite(passes[-1])
+                check_finite(passes[-1])
                 optimizer.step()
                 optimizer.zero_grad(set_to_none=False)
                 metrics = Metrics()

@@ -1,6 +1,7 @@
 """The settings: a frozen dataclass for each concern, and a command-line flag for each field.
 
 A script's Config inherits the concerns that it has. A function asks for the narrowest one.
+Those that no step reads, such as checkpoints and stopping rules, are in run/settings.py.
 """
 
 import math
@@ -116,52 +117,10 @@ class OptimizerConfig:
 
 
 @dataclass(frozen=True)
-class StoppingConfig:
-    """stopping"""
-
-    stop_at: str | None = flag(None, "as in 'chosen_win>=0.85'", metavar="RULE")
-    early_stop: str | None = flag(None, "as in eval_loss:min; keeps the best", metavar="GOAL")
-    patience: Count = flag(10, "values in a row that may fail to beat the best")
-    min_delta: Amount = flag(0.0, "by how much they must beat it")
-    stop_window: Count = flag(10, "steps over which a training metric is averaged first")
-
-
-@dataclass(frozen=True)
-class CostConfig:
-    """speed and memory (these never change the result)"""
-
-    micro_tokens: Count | None = flag(None, "tokens in a forward pass (default: what fits)")
-    gradient_checkpointing: bool = flag(False, "recompute activations to save memory")
-    compile: Literal["auto", "on", "off"] = flag("auto", "auto compiles a long run on a GPU")
-    shard: bool = flag(False, "split the model and optimiser over the ranks (FSDP2)")
-
-
-@dataclass(frozen=True)
 class EmaConfig:
     """moving average"""
 
     ema_decay: Fraction = flag(0.999, "its decay per step, for --save-ema and --teacher ema")
-
-
-@dataclass(frozen=True)
-class OutputConfig(EmaConfig):
-    """output"""
-
-    output_dir: Path = flag(None, "(default: a new folder under runs/)")
-    dry_run: bool = flag(False, "show what would be trained, and load no weights")
-    eval_every: Count | None = flag(None, "steps between validations (default: 100, or fewer)")
-    save_every: Natural | None = flag(None, "steps between checkpoints (default: 30 minutes)")
-    resume: bool = flag(False, "continue from the last checkpoint in --output-dir, if any")
-    save_ema: bool = flag(False, "also save the moving average of the weights, in ema/")
-    report_to: list[str] = flags("also log there", choices=("tensorboard", "wandb"))
-    script: str = ""
-
-
-@dataclass(frozen=True)
-class TrainConfig(
-    OutputConfig, CostConfig, StoppingConfig, OptimizerConfig, BatchConfig, LoraConfig
-):
-    """What every trainer has."""
 
 
 @dataclass(frozen=True)
@@ -199,7 +158,7 @@ class FilterConfig(SamplingConfig):
 
 @dataclass(frozen=True)
 class Plan:
-    """How a run uses its device: CostConfig, with the blanks filled in by run.plan_memory."""
+    """How a run uses its device: the flags for speed and memory, filled in by plan_memory."""
 
     micro_tokens: int = 2048  # tokens in a micro-batch
     micro_logits: int = 2048  # scored tokens in a micro-batch

@@ -8,10 +8,6 @@ class UserError(Exception):
     """The script ends with this one line, and no traceback."""
 
 
-class OnEveryRank(UserError):
-    """One that all ranks raise together, so that they can still gather a sharded checkpoint."""
-
-
 @contextmanager
 def error_context(where: str, *kinds: type[Exception]) -> Iterator[None]:
     """Say where a UserError happened, and treat errors of these other kinds as one too."""

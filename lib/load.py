@@ -114,15 +114,6 @@ def config(name: str, *, trust_remote_code: bool = False) -> Any:
     return settings
 
 
-def max_positions(text_config: Any) -> int | None:
-    rope = getattr(text_config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this, the frequencies follow the longest sequence in the batch, not each one's own.
-        return rope["original_max_position_embeddings"]
-    limit = getattr(text_config, "max_position_embeddings", None)
-    return limit if limit and limit > 0 else None
-
-
 def folder_with(name: str, pattern: str) -> Path:
     """An adapter's own tokenizer and generation settings come before its base's."""
     return folder(name if any(folder(name).glob(pattern)) else base_of(name))

@@ -114,8 +114,8 @@ class Tiles:
             seen = mask.any(0)
             padding = round_up(seen.sum(), 32) - seen.sum()  # a CPU builds a kernel per shape
             keys = to_device(np.pad(k[seen], (0, padding)), device)
-            bias = np.where(np.pad(mask[:, seen], [(0, 0), (0, padding)]), 0, -np.inf)
-            bias = torch.tensor(bias).to(device, torch.bfloat16).contiguous()
+            mask = np.pad(mask[:, seen], [(0, 0), (0, padding)])
+            bias = torch.tensor(np.where(mask, 0, -np.inf)).to(device, torch.bfloat16).contiguous()
             self.tiles.append((slice(start, start + TILE), keys, bias))
 
     @torch.compiler.disable  # every row has tiles of other sizes

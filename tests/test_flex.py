@@ -108,7 +108,7 @@ def test_too_little_shared_memory_gives_smaller_blocks(gpu, tiny, capsys):
     assert said(capsys) == f"using {second}, since {first} fails here ({SHARED_MEMORY})"
 
 
-IN_A_WORKER = f'Traceback (most recent call last):\n  File "build.py"\nRuntimeError: {NO_COMPILER}\n'
+IN_A_WORKER = f'Traceback (most recent call last):\n  File "a.py"\nRuntimeError: {NO_COMPILER}\n'
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,10 @@ import torch
 from transformers import HfArgumentParser
 
 from .. import load, ranks
-from ..config import DataConfig, SamplingConfig, TemplateConfig, TrainConfig
+from ..config import DataConfig, SamplingConfig, TemplateConfig
 from ..errors import UserError
 from . import checkpoint, folder, stopping
+from .settings import TrainConfig
 
 C = TypeVar("C", bound=TemplateConfig)
 
@@ -104,6 +105,15 @@ def parse(kind: type[C], doc: str | None = None, argv: list[str] | None = None) 
     return config
 
 
+def max_positions(text_config: Any) -> int | None:
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this, the frequencies follow the longest sequence in the batch, not each one's own.
+        return rope["original_max_position_embeddings"]
+    limit = getattr(text_config, "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
+
+
 def model_defaults(options: dict[str, Any]) -> dict[str, Any]:
     if not options.get("model"):
         raise UserError("--model is required (see --help)")
@@ -111,7 +121,7 @@ def model_defaults(options: dict[str, Any]) -> dict[str, Any]:
     with ranks.one_first():
         name = checkpoint.as_model(options["model"], trust)
         text_config = load.config(name, trust_remote_code=trust).get_text_config()
-    limit = load.max_positions(text_config)
+    limit = max_positions(text_config)
     max_length = options.get("max_length", min(2048, limit or 2048))
     if not 2 <= max_length <= (limit or max_length):
         raise UserError(f"--max-length must be from 2 to this model's limit, {limit}")

@@ -14,8 +14,9 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from .. import ranks
-from ..config import CostConfig, OptimizerConfig, OutputConfig, StoppingConfig, TrainConfig
+from ..config import OptimizerConfig
 from ..errors import UserError, error_context
+from .settings import CostConfig, OutputConfig, StoppingConfig, TrainConfig
 
 Record = dict[str, Any]  # run.json: options, versions, counts, digests, and more as it goes
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from tqdm import tqdm
 
 from .. import ranks
-from ..config import OutputConfig
+from .settings import OutputConfig
 
 HEADLINES = ("loss", "reward", "reward_margin", "reward_accuracy", "chosen_win", "token_accuracy")
 SAMPLE_SECONDS = 60  # between samples on the console

@@ -7,9 +7,10 @@ from typing import Any, Literal
 import torch
 
 from .. import load, prefix_tree, ranks
-from ..config import Plan, TrainConfig
+from ..config import Plan
 from ..data import Data
 from ..errors import UserError
+from .settings import TrainConfig
 
 USABLE = 0.88  # of a GPU's memory. The CUDA context and fragmentation take some of the rest.
 TOKENS = range(128, 16384 + 1, 128)  # in a micro-batch. More are no faster.

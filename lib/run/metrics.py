@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import ranks
-from ..errors import OnEveryRank, UserError
+from ..errors import UserError
 
 REDUCTIONS: dict[str, Callable[[np.ndarray], float]] = {
     "sum": np.sum,
@@ -67,11 +67,15 @@ class Metrics:
         return results
 
 
+class OnEveryRank(UserError):
+    """An error that all ranks raise together, so that they can gather a sharded checkpoint."""
+
+
 class Diverged(UserError):
     """The loss is not finite, so the weights that gave it are not worth a checkpoint."""
 
 
-def require_finite(results: dict[str, float]) -> None:
+def check_finite(results: dict[str, float]) -> None:
     """Call it before the optimiser's step, so that a NaN never reaches the weights."""
     for name, error in (("loss", Diverged), ("grad_norm", OnEveryRank)):
         if not math.isfinite(results[name]):

@@ -11,8 +11,9 @@ from typing import Any
 
 from .. import ranks
 from ..data import Example
-from ..errors import OnEveryRank, UserError, error_context
+from ..errors import UserError, error_context
 from ..sampling import Reply
+from .metrics import OnEveryRank
 
 Parts = dict[str, float]  # a plain number is the one part "reward"; named parts add up to that
 

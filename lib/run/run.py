@@ -14,17 +14,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .. import VERSION, load, ranks
-from ..config import TrainConfig
 from ..data import Data, Example
 from ..ema import EMA
-from ..errors import OnEveryRank, UserError
+from ..errors import UserError
 from ..model import Model
 from ..sampling import Reply
 from ..teacher import Teacher
 from . import checkpoint, folder
 from .launch import Interrupted
 from .log import Log, summary
-from .metrics import Diverged
+from .metrics import Diverged, OnEveryRank
+from .settings import TrainConfig
 from .stopping import Stopping
 
 SAVE_SECONDS = 30 * 60

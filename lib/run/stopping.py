@@ -4,8 +4,8 @@ import re
 from statistics import fmean
 from typing import Any
 
-from ..config import StoppingConfig
 from ..errors import UserError
+from .settings import StoppingConfig
 
 THRESHOLD = re.compile(r"\s*(\w+)\s*([<>]=)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*")
 GOAL = re.compile(r"(\w+):(min|max)")
