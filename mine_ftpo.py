@@ -9,8 +9,11 @@ measures the model; with --base, it measures a trained model beside the one that
 """
 
 import json
+import math
+import os
+import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from itertools import chain
@@ -19,14 +22,14 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from lib import ranks
+from lib import load, ranks
 from lib.antislop import Backtracker, Ban, Sample, measure, read_ban_list
 from lib.batching import gather_per_token
 from lib.config import Count, DataConfig, FilterConfig, Growth, Plan, flag, flags
 from lib.data import Example, Prompts, documents, load_prompts
 from lib.errors import UserError
 from lib.model import Model, Policy
-from lib.run import build_frozen, launch, parse
+from lib.run import as_model, build_frozen, launch, parse
 from lib.sampling import Editor, Sampler, filters
 
 as_json = partial(json.dumps, ensure_ascii=False)
@@ -41,7 +44,7 @@ class Config(FilterConfig, DataConfig):
     top: Count = flag(100, "--human: the most words and phrases to ban")
     ban: list[Path] = flags("lists of words, phrases and regular expressions: lines or JSON")
     loops: bool = flag(False, "find spans repeated 4 times or more, over 60 characters or more")
-    samples: Count = flag(1, "replies to each prompt")
+    samples: Count = flag(None, "replies to each prompt (default: enough for 256; greedy: 1)")
     output: Path | None = flag(None, "a new JSON Lines file for the rows")
     min_chosen: Count = flag(3, "the fewest alternatives that make a row")
     base: str | None = flag(None, "compare --model with this one; --human then gives only a loss")
@@ -70,7 +73,8 @@ def sample(
     sampler = Sampler(model, config, prompts.stops, filters(config), editor)
     examples = [example for example in prompts.examples for _ in range(config.samples)]
     size = (config.sample_batch or 256) * ranks.size()
-    for first in tqdm(range(0, len(examples), size), path.stem, disable=ranks.rank() > 0 or None):
+    is_quiet = ranks.rank() > 0 or not sys.stderr.isatty()
+    for first in tqdm(range(0, len(examples), size), path.stem, disable=is_quiet):
         batch = examples[first : first + size]
         replies = sampler([example.sequences[0].ids for example in batch], first=first)
         samples = [
@@ -102,6 +106,17 @@ def human_loss(model: Model, windows: list[Example]) -> float:
     return -gather_per_token(windows, model.layout, Policy(model).logp).mean().item()
 
 
+def report_folder(config: Config) -> Path:
+    """A new one. It lies beside --output, unless an earlier try has taken that name."""
+    if config.report and any(ranks.gather(config.report.exists())):
+        raise UserError(f"{config.report} exists already; pass another --report")
+    folder = config.report or (config.output and config.output.with_suffix(".report"))
+    if not folder or folder.exists():
+        started = datetime.fromisoformat(config.started)
+        folder = Path("runs", f"mined-{started:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}")
+    return ranks.gather(folder)[0]
+
+
 @torch.no_grad()
 def main() -> None:
     config = parse(Config, __doc__)
@@ -109,11 +124,14 @@ def main() -> None:
     human = list(documents(config.human)) if config.human else []
     if config.human and len("".join(human).strip()) < 1000:
         raise UserError("--human needs 1,000 characters or more; a book's worth is best")
-    dated = Path("runs", f"mined-{datetime.fromisoformat(config.started):%Y%m%d-%H%M%S}")
-    folder = config.report or (config.output.with_suffix(".report") if config.output else dated)
-    if any(ranks.gather(folder.exists())):
-        raise UserError(f"{folder} exists already; pass another --report")
-    prompts = load_prompts(config, config.max_new_tokens)
+    prompts, folder = load_prompts(config, config.max_new_tokens), report_folder(config)
+    enough = math.ceil(256 / len(prompts.examples)) if config.temperature else 1
+    config = replace(config, samples=config.samples or enough)
+    if config.base:
+        config = replace(config, base=as_model(config.base, config.trust_remote_code))
+        tokenizer = load.tokenizer(str(config.base), trust_remote_code=config.trust_remote_code)
+        if tokenizer.get_vocab() != prompts.tokenizer.get_vocab():
+            raise UserError("--base must have the same vocabulary as --model")
     model = build_frozen(config.model, config, Plan())
 
     samples = []
@@ -127,6 +145,7 @@ def main() -> None:
         ranks.say(f"{len(habits)} overused words and phrases are in {folder / 'ban.txt'}")
         entries += [habit.phrase for habit in habits]
     ban = Ban(entries, config.loops)
+    ranks.say(f"looking for {ban}")
 
     if config.output:
         mine(config, model, prompts, ban, folder)

@@ -33,19 +33,19 @@ from lib.teacher import Teacher
 
 @dataclass(frozen=True)
 class Config(TeacherConfig, TrainConfig):
-    """FTPO (with --lora, a head that is not tied to the embeddings is adapted too)"""
+    """FTPO (by default, --lora adapts the last third of the blocks, and an untied head)"""
 
     clip_epsilon_logits: Positive = flag(2.0, "m: the lead at which a chosen token is let go")
     lambda_mse: Amount = flag(0.4, "the tether on all other tokens' logits")
     lambda_mse_target: Amount = flag(0.05, "the tether on the chosen and rejected logits")
     tau_mse_target: Amount = flag(1.0, "tau: how far those move before it pulls")
     balance: Amount = flag(0.0, "thin out common rejected tokens; 1 cuts them to the median")
-    balance_chosen: Amount = flag(0.5, "thin out common chosen tokens in the same way")
+    balance_chosen: Amount = flag(1.0, "thin out common chosen tokens in the same way")
 
     # No one rate or length suits every list, so the run goes on until the job is done.
     stop_at: str | None = flag("rejected_ratio<=0.015", "'' never stops early", metavar="RULE")
     stop_window: Count = flag(5, "steps over which a training metric is averaged first")
-    epochs: Positive = flag(3, "the most passes over the data")
+    epochs: Positive = flag(None, "the most passes (default: 1, or up to 5 to reach 100 steps)")
     schedule: Literal["cosine", "sgdr", "linear", "constant"] = flag("constant", "after warm-up")
 
     def __post_init__(self) -> None:
@@ -82,8 +82,8 @@ def ftpo_loss(
     metrics.sum(**{name: terms[name] for name in ("pref_loss", "mse_elem", "mse_tgt_tokenwise")})
     metrics.mean(chosen_win=terms["chosen_win"], margin_win=terms["margin_win"])
     metrics.mean(mean_delta=terms["mean_delta"], active_weight=terms["active_weight"])
-    # The rejected tokens were sampled from the reference, so on rows not yet trained, the mean of
-    # p / p_ref estimates the share of the hits that is left (importance sampling).
+    # The rejected tokens were sampled from the first model. So with that as the reference, and on
+    # rows not yet trained, the mean of p / p_ref estimates the share of the hits that is left.
     logp, ref_logp = (losses.token_logp(y.detach(), batch.targets) for y in (logits, ref_logits))
     metrics.mean(rejected_ratio=(logp - ref_logp).exp())
     metrics.median(median_delta=terms["median_delta"])
@@ -100,16 +100,23 @@ def validate(
     return metrics.reduce()
 
 
-def with_defaults(config: Config, steps: int) -> Config:
-    lr = min(1e-4, 0.01 / steps)  # a short run needs a high rate, which would wreck a long one
-    if not config.lora:
-        return config.with_default_lr(lr * min(1, 100 / config.width))
-    # Adapting a tied head would untie it, and some servers cannot load the result.
+def with_usual_adapter(config: Config) -> Config:
+    """The last third of the blocks, which disturbs other text less than all of them do."""
+    if not config.lora or config.lora_targets or load.adapter_config(config.model):
+        return config
     model = load.meta_model(config.model, trust_remote_code=config.trust_remote_code)
-    lm_head = model.get_output_embeddings()
-    if not config.lora_targets and lm_head.weight is not model.get_input_embeddings().weight:
-        config = replace(config, lora_targets=["all-linear", load.name_of(model, lm_head)])
-    return config.with_default_lr(lr)
+    lm_head, targets = model.get_output_embeddings(), ["all-linear"]
+    if lm_head.weight is not model.get_input_embeddings().weight:  # adapting it would untie it
+        targets.append(load.name_of(model, lm_head))
+    layers = config.lora_last_layers or math.ceil(len(load.decoder_layers(model)) / 3)
+    return replace(config, lora_targets=targets, lora_last_layers=layers)
+
+
+def default_lr(config: Config, steps: int) -> float:
+    lr = min(1e-4, 0.01 / steps)  # a short run needs a high rate, which would wreck a long one
+    if config.lora:
+        return 2 * lr if config.lora_last_layers else lr
+    return lr * min(1, 230 / config.width)
 
 
 def main() -> None:
@@ -117,7 +124,8 @@ def main() -> None:
     data = read_ftpo_rows(config, config.balance, config.balance_chosen)
     if config.dry_run:
         return data.preview()
-    config = with_defaults(config, data.steps_per_epoch if config.stop_at else data.steps)
+    config = with_usual_adapter(config)
+    config = config.with_default_lr(default_lr(config, data.steps))
     schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a constant rate
 
     mode = config.teacher if config.lambda_mse or config.lambda_mse_target else None

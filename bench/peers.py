@@ -1,4 +1,4 @@
-"""The other side of the benchmark: TRL, Unsloth, and a plain loop.
+"""The other side of the benchmark: TRL, and a plain loop.
 
 Each trains on a file that workloads.py wrote, and leaves a metrics.jsonl as plaintune does.
 """
@@ -12,32 +12,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 GPU = torch.cuda.is_available()
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def load(args: Args) -> tuple[Any, Any]:
-    lora: dict[str, Any] = dict(r=16, lora_alpha=32, target_modules=PROJECTIONS)
-    if args.peer == "unsloth":
-        from unsloth import FastLanguageModel  # it patches the libraries, so it comes first
-
-        model, tokenizer = FastLanguageModel.from_pretrained(
-            args.model,
-            args.max_length,
-            load_in_4bit=args.load_in_4bit,
-            full_finetuning=not args.lora,
-        )
-        if args.lora:
-            model = FastLanguageModel.get_peft_model(
-                model, use_gradient_checkpointing=False, **lora
-            )
-        return model, tokenizer
-
-    import peft
-    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
-
     options = {"dtype": "float32"}
     if args.peer != "trl":
         options = {"dtype": args.dtype, "attn_implementation": args.attention}
@@ -51,7 +34,8 @@ def load(args: Args) -> tuple[Any, Any]:
     device = "cuda" if GPU else "cpu"
     model = AutoModelForCausalLM.from_pretrained(args.model, device_map=device, **options)
     if args.lora:
-        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+        lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules=PROJECTIONS)
+        model = peft.get_peft_model(model, lora)
     return model, AutoTokenizer.from_pretrained(args.model)
 
 
@@ -129,7 +113,7 @@ def train_trl(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
 
 def parse_args(argv: list[str] | None = None) -> Args:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=["trl", "trl-grouped", "trl-packed", "unsloth", "plain"])
+    parser.add_argument("peer", choices=["trl", "trl-grouped", "trl-packed", "plain"])
     parser.add_argument("objective", choices=["seq", "sft", "dpo", "ftpo", "ppo"])
     defaults = {
         "model": "", "data": Path(), "output-dir": Path(), "dtype": "float32", "lr": 1e-6,

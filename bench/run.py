@@ -31,8 +31,8 @@ from lib.run.flags import native_dtype
 
 ROOT = Path(__file__).parent.parent
 PEERS = {
-    "dpo": ["plain", "trl-grouped", "unsloth"],
-    "sft": ["plain", "trl-grouped", "trl-packed", "unsloth"],
+    "dpo": ["plain", "trl-grouped"],
+    "sft": ["plain", "trl-grouped", "trl-packed"],
     "ftpo": ["plain"],
     "seq": ["plain", "trl-packed"],
     "ppo": ["trl-grouped"],
@@ -88,6 +88,8 @@ class Workload:
             command = [ROOT / f"train_{self.objective}.py", *shlex.split(args.flags)]
             if args.lora:
                 command += ["--lora-r", 16, "--lora-alpha", 32, "--lora-targets", "all-linear"]
+            if self.objective == "ftpo":  # every step, on the rows as they are
+                command += ["--stop-at", "", "--balance-chosen", 0]
             if self.objective == "ppo":
                 command += ["--reward", f"{workloads.__file__}:reward"]
         command += ["--model", args.model, "--data", data, "--output-dir", out, "--lr", 1e-6]
@@ -166,7 +168,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     work = [item.split("=", 1) for item in args.work]
     device = torch.cuda.get_device_name() if peers.GPU else f"{torch.get_num_threads()} CPU threads"
-    libraries = filter(find_spec, ("torch", "transformers", "peft", "trl", "unsloth"))
+    libraries = filter(find_spec, ("torch", "transformers", "peft", "trl"))
     print(f"{args.model}, {args.dtype}, {device};", *(f"{n} {version(n)}" for n in libraries))
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     with tempfile.TemporaryDirectory() as name:

@@ -120,6 +120,8 @@ class Tiles:
 
     @torch.compiler.disable  # every row has tiles of other sizes
     def __call__(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        if torch.is_autocast_enabled(q.device.type):  # it will be off in backward()
+            q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
         q = (q[0] * scale).unflatten(0, (k.shape[1], -1)).transpose(1, 2)
         output = TiledAttention.apply(q.contiguous(), k[0], v[0], self.tiles)
         return output.transpose(0, 1).flatten(1, 2)[None]
@@ -127,9 +129,8 @@ class Tiles:
 
 def attention_weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
     """Written out, since on a CPU that takes a third of the fused kernel's time in bfloat16."""
-    scores = q @ k.mT
-    scores.unflatten(1, (len(bias), -1)).add_(bias[:, None])
-    return scores.softmax(-1, dtype=q.dtype)
+    scores = (q @ k.mT).unflatten(1, (len(bias), -1)).add_(bias[:, None])
+    return scores.softmax(-1, dtype=q.dtype).flatten(1, 2)
 
 
 class TiledAttention(torch.autograd.Function):

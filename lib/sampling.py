@@ -190,7 +190,7 @@ class Sampler:
         sizes = [heads * (k + v) for _, heads, k, v in tree.shapes] if tree else []
         per_token = config.num_hidden_layers * max(sizes, default=2 * config.hidden_size)
         cached = per_token * (longest_prompt + self.config.max_new_tokens)
-        passing = 16 * config.hidden_size * longest_prompt + 12 * config.vocab_size
+        passing = 16 * config.hidden_size * longest_prompt + 12 * config.vocab_size  # MLP, logits
         return max(1, min(256, memory // ((cached + passing) * self.model.dtype.itemsize)))
 
     def draw(self, logits: Tensor, uniform: Tensor) -> Tensor:  # (n, V), (n,) -> (n, 3)
@@ -242,7 +242,8 @@ class Sampler:
             """Extend the active replies, and leave generate() no choice but their new tokens."""
             rows, lengths = list(active), [len(reply.ids) for reply in replies]
             self.extend([replies[i] for i in rows], logits[rows], model.values(hidden.pop()[rows]))
-            active[:] = [i for i in rows if replies[i].is_running and replies[i].ids[lengths[i] :]]
+            not_rewound = [i for i in rows if len(replies[i].ids) > lengths[i]]
+            active[:] = [i for i in not_rewound if replies[i].is_running]
             tokens = [reply.ids[-1] if i in active else stop for i, reply in enumerate(replies)]
             return torch.full_like(logits, -torch.inf).scatter(1, concat([tokens])[:, None], 0.0)
 

@@ -40,6 +40,9 @@ def read(tmp_path, text, name="ban.txt"):
         ('{"misty": 1, "old oak": 0.5, "vale": 2}', THREE),
         ("slowly, so slowly\n#\n*\n,\n", ["slowly, so slowly", "#", "*", ","]),
         ('"no, no, no"', ["no, no, no"]),
+        ("no, no, no\nHowever,\n10,000\nvale", ["no, no, no", "However,", "10,000", "vale"]),
+        ("misty, old oak\nvale, dale", [*THREE, "dale"]),
+        ("- misty\n* old oak\nvale  # or dale", THREE),
         ('"(?i)so \\w{2,9}, so",\n"\\bvales?"', [r"(?i)so \w{2,9}, so", r"\bvales?"]),
         ("[Mm]ist{1,2}\nyes, (no|maybe), so\n", ["[Mm]ist{1,2}", "yes, (no|maybe), so"]),
     ],
@@ -72,6 +75,9 @@ def test_a_list_that_cannot_be_read_is_refused(text, cause, tmp_path):
         (["a  testament to"], "<A testament\nto> it; a testament is to; the testament to"),
         (["couldn't"], "I <couldn’t>, I could"),
         (["held long breath"], "She <held a long breath>. He held. A long breath; held one breath"),
+        (["long time"], "<long is the time>; long is it until the time; the <long time>"),
+        (["[your name]", "<|end|>"], "an end to <[your name]>"),
+        (["shivers? down", "hiss(ed)?"], "a <shiver down>, she <hissed>"),
         (["said eyes wide"], "he <said, his eyes wide>"),
         (["could stop think"], "I <couldn't stop to think>"),
         (["old", "old oak", "oak tree"], "an <old oak> tree"),
@@ -220,6 +226,21 @@ def test_from_prompts_to_a_model_without_its_slop(sloppy, tmp_path):
     windows = measure.text_windows([human.read_text()], TOKENIZER, 256)
     ids = torch.tensor(np.array([w.sequences[0].ids for w in windows]), dtype=torch.long)
     assert loss[0] == pytest.approx(load_model(model)(ids, labels=ids).loss.item(), abs=1e-3)
+
+
+def test_measuring_needs_no_human_text_and_picks_its_own_number_of_samples(sloppy, tmp_path):
+    model, data, _ = sloppy
+    flags = f"--loops --base {model} --max-new-tokens 8 --report {tmp_path}/new"
+    output = run("mine_ftpo", model, data, tmp_path, flags).output
+    assert "+0.0%" in output and "human" not in output and "newly overused: nothing" in output
+    assert len((tmp_path / "new/samples.jsonl").read_text().splitlines()) == 7 * 40
+
+
+@pytest.mark.parametrize("rows, steps", [(2, 5), (100, 100), (500, 250)])
+def test_few_rows_are_repeated_by_default(rows, steps, tiny, tmp_path):
+    row = {"rejected_token_id": 6, "chosen_ids": [7]}
+    data = write_rows(tmp_path / "a.jsonl", [row | {"prompt_ids": [5]}] * rows)
+    assert read_ftpo_rows(make_config("ftpo", tiny, data, flags="--batch-size 2")).steps == steps
 
 
 @pytest.mark.parametrize(

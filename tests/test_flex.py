@@ -164,3 +164,9 @@ memory.gpu_memory = lambda: 2**33
     assert "No working C++ compiler" in line and len(auto.metrics) == 1
     on = run("dpo", tiny, PAIRS, tmp_path / "on", "--compile on", ok=False, prelude=prelude)
     assert "cannot use --compile on: No working C++ compiler" in on.error
+
+
+def test_ranks_that_would_cut_a_batch_differently_are_stopped(tiny, tmp_path):
+    prelude = "import os, fake_gpu; os.environ['RANK'] == '1' and fake_gpu.take_the_gpus_branch()"
+    result = run("dpo", tiny, PAIRS, tmp_path / "out", size=2, ok=False, prelude=prelude)
+    assert "pass --attention tiles" in result.error

@@ -51,8 +51,7 @@ def test_both_masks_are_the_ancestor_rule(seed, window):
     size, expected = len(row.ids), allowed(row, window)
     q, (k, v) = torch.randn(1, 4, size, 16), torch.randn(2, 1, 2, size, 16)
     wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, expected, enable_gqa=True)
-    tiles = prefix_tree.Tiles(row, window, CPU)
-    tiled = tiles(None, q.clone().requires_grad_(), k, v, 0.25)
+    tiled = prefix_tree.Tiles(row, window, CPU)(None, q, k, v, 0.25)
     torch.testing.assert_close(tiled.transpose(1, 2), wanted)
 
     # The GPU's kernel skips unlisted tiles, and does not consult the rule in full ones.
@@ -62,6 +61,22 @@ def test_both_masks_are_the_ancestor_rule(seed, window):
     assert not (by_tile.any(2) & ~blocks.to_dense()[0, 0].bool()).any()
     for tile, count in enumerate(blocks.full_kv_num_blocks[0, 0]):
         assert by_tile[tile, blocks.full_kv_indices[0, 0, tile, :count]].all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_tiles_gradients_are_those_of_plain_attention(seed, autocast):
+    row, window = prefix_tree.build(family(seed, 400), multiple=32), [None, 150][seed % 2]
+    torch.manual_seed(seed)
+    inputs = [torch.randn(1, heads, len(row.ids), 16, requires_grad=True) for heads in (6, 2, 2)]
+    plain = torch.nn.functional.scaled_dot_product_attention
+    wanted = plain(*inputs, allowed(row, window), enable_gqa=True).transpose(1, 2)
+    with torch.autocast("cpu", enabled=autocast):
+        tiled = prefix_tree.Tiles(row, window, CPU)(None, *inputs, 0.25)
+    direction = torch.randn_like(wanted)
+    gradients = [torch.autograd.grad((y * direction).sum(), inputs) for y in (tiled, wanted)]
+    for ours, theirs in zip(*gradients, strict=True):
+        assert (ours - theirs).norm() < (0.02 if autocast else 1e-5) * theirs.norm()
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -26,9 +26,15 @@ STOP_WORDS = re.compile(
     "up|down|out|off|through|between|against|before|after|during|again|once|here|there|now|"
     "just|only|too|very|[,'\"“”-]"
 )
-# What marks a regular expression: an escape, (?, a [class], a {count}, .* or .+, a|b, or colou?r.
-REGEX_SYNTAX = re.compile(r"\\.|\(\?|\[.+\]|\{\d|\.[*+]|.\|.|\w\)?[?+]\w")
-NUMBER_CELLS = re.compile(r'( *[,;\t] *"?-?\d[\d.eE+-]*"?)+$')
+MAX_GAP = 3  # stop words in a row that a phrase may skip
+# What marks a regular expression: an escape, (?, [Tt]he, a {count}, .* or .+, a|b, or colou?r.
+# "[your name]", "<|im_end|>" and "why?" are plain text.
+REGEX_SYNTAX = re.compile(
+    r"\\.|\(\?|\w\[.+\]|\[.+\][\w*+?{]|\{\d|\.[*+]|[^<]\|[^>]|\w[?+]\w|\)[?+]|s\? [a-z]"
+)
+# What surrounds an entry: a bullet before it; a comment, or weights (but not 10,000) after it.
+DECORATION = re.compile(r'^[-*•] +| +# .*|(?!(?<=\d),\d{3}\b)( *[,;\t] *"?-?\d[\d.eE+-]*"?)+$')
+QUOTED, TWO_WORDS = re.compile(r'".+"[,;]?'), re.compile(r"\w+\W ?\w+")
 
 
 class Hit(NamedTuple):
@@ -57,15 +63,21 @@ def json_entries(text: str) -> Iterator[tuple[str, str]]:
         yield f"entry {number}", phrase
 
 
+def is_comma_separated(lines: list[str], comma: str) -> bool:
+    """If only some lines have commas, those belong to phrases, such as `maybe, just maybe`."""
+    if len(lines) == 1:
+        return lines[0].count(comma) > 1 or bool(TWO_WORDS.fullmatch(lines[0]))
+    every_line_has_one = all(comma in line for line in lines)
+    return every_line_has_one or all(line.endswith(comma) for line in lines[:-1])
+
+
 def line_entries(text: str) -> Iterator[tuple[str, str]]:
-    """One comma is part of a phrase, as in `maybe, just maybe`, unless the file is two words."""
-    least = 1 if re.fullmatch(r"\s*\w+\W ?\w+\s*", text) else 2
-    for number, line in enumerate(text.splitlines(), 1):
-        line = NUMBER_CELLS.sub("", line.strip())  # weights, or the figures of a profile
-        comma = max(",;\t，、", key=line.count)
-        is_list = line.count(comma) >= least and not REGEX_SYNTAX.search(line)
+    lines = [DECORATION.sub("", line.strip()) for line in text.splitlines()]
+    comma = max(",;\t，、", key="".join(lines).count)
+    has_cells = is_comma_separated(list(filter(None, lines)), comma)
+    for number, line in enumerate(lines, 1):
         cells = [line]
-        if is_list or re.fullmatch(r'".+"[,;]?|[^,;]+[,;]', line):
+        if QUOTED.fullmatch(line) or (has_cells and not REGEX_SYNTAX.search(line)):
             cells = next(csv.reader([line], delimiter=comma, skipinitialspace=True))
         yield from ((f"line {number}", cell) for cell in cells)
 
@@ -95,6 +107,15 @@ class Ban:
         self.phrases = {split_words(e): fold(e) for e in entries if not REGEX_SYNTAX.search(e)}
         self.prefixes = {words[:n] for words in self.phrases for n in range(1, len(words) + 1)}
 
+    def __str__(self) -> str:
+        """How the entries were understood."""
+        kinds = {"phrases": list(self.phrases.values())}
+        kinds["regular expressions"] = [pattern.pattern for pattern in self.patterns]
+        parts = [
+            f"{len(found):,} {kind}, such as {found[:3]}" for kind, found in kinds.items() if found
+        ]
+        return "; ".join(parts + ["loops"] if self.loops else parts)
+
     def __call__(self, text: str) -> list[Hit]:
         """The hits, in order. Of two that overlap, the earlier counts, and then the longer."""
         matches = list(WORD.finditer(text))
@@ -114,15 +135,18 @@ class Ban:
     def phrases_at(self, words: list[str], first: int) -> Iterator[tuple[int, str]]:
         """Each phrase that starts here, after the place of its last word."""
         content: tuple[str, ...] = ()  # "took a deep breath" is also "took deep breath"
+        gap = MAX_GAP  # so that a stop word cannot begin such a phrase
         for last in range(first, len(words)):
             exact = tuple(words[first : last + 1])
-            if not STOP_WORDS.fullmatch(words[last]) and (content or last == first):
-                content += (words[last],)
+            if STOP_WORDS.fullmatch(words[last]):
+                gap += 1
+            elif gap <= MAX_GAP:
+                content, gap = (*content, words[last]), 0
                 if content in self.phrases:
                     yield last, self.phrases[content]
             if exact in self.phrases:
                 yield last, self.phrases[exact]
-            if exact not in self.prefixes and content not in self.prefixes:
+            if exact not in self.prefixes and (content not in self.prefixes or gap > MAX_GAP):
                 break
 
     def first_tokens(self, tokenizer: Any) -> set[int]:

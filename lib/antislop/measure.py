@@ -75,7 +75,7 @@ def text_windows(texts: list[str], tokenizer: Any, length: int, count: int = 32)
     """Up to `count` stretches of `length` tokens, spread evenly over the texts."""
     step = 6 * length  # characters: enough for that many tokens
     pieces = [text[i : i + step] for text in texts for i in range(0, len(text), step)]
-    places = np.unique(np.linspace(0, len(pieces) - 1, count, dtype=int))
+    places = np.unique(np.linspace(0, len(pieces) - 1, min(count, len(pieces)), dtype=int))
     windows = [tokenizer.encode(pieces[i])[:length] for i in places]
     return [Example([continued(ids[:1], ids[1:])]) for ids in windows if len(ids) > 1]
 

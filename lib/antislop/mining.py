@@ -39,6 +39,7 @@ class Backtracker:
         hits = [hit for hit in self.ban(text) if hit.end < len(text) or not reply.is_running]
         if hits:
             hit, lengths = min(hits), range(1, len(reply.ids) + 1)
+            # Find the token that holds the hit's first character.
             at = bisect_right(lengths, hit.start, key=lambda n: len(self.decode(reply.ids[:n])))
             self.pending[reply.number] = hit, reply.ids[at]
             reply.rewind(at)
@@ -47,7 +48,10 @@ class Backtracker:
         return self.tokenizer.decode(ids, skip_special_tokens=True)
 
     def replace(self, reply: Reply, logits: Tensor, hit: Hit, rejected: int) -> None:
-        """The reply is back at a hit's first token, and these are the logits there."""
+        """The reply is back at a hit's first token, and these are the logits there.
+
+        The sampler has just drawn a token from them, which this overwrites.
+        """
         rows = self.rows[reply.number, *reply.ids[:-1]]
         context = [*reply.prompt.tolist(), *reply.ids[:-1]]
         tried = [rejected, *(row["rejected_token_id"] for row in rows)]
@@ -66,10 +70,12 @@ class Backtracker:
             row["multi_chosen_decoded"] = [self.tokenizer.decode([token]) for token in choices]
             row["chosen_ids"] = list(choices)
 
-        if not choices or self.drawn[reply.number] > 2 * len(reply.uniform):
+        max_new_tokens = len(reply.uniform)
+        if not choices or self.drawn[reply.number] > 2 * max_new_tokens:
             reply.ids[-1] = reply.stops[0]  # it is stuck, or has used twice its share of tokens
         else:  # the Gumbel-max trick samples from softmax(logits / temperature)
-            random = np.random.default_rng(int(reply.uniform[len(reply.ids) - 1] * 2**24))
+            seed = int(reply.uniform[len(reply.ids) - 1] * 2**24)  # the reply's own random bits
+            random = np.random.default_rng(seed)
             noisy = {t: logit + self.temperature * random.gumbel() for t, logit in choices.items()}
             reply.ids[-1] = max(noisy, key=lambda token: noisy[token])
 

@@ -1,6 +1,7 @@
 """From FTPO's rows to examples: a context, one rejected token, and the chosen ones."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ IDS = ("prompt_ids", "rejected_token_id", "chosen_ids")
 STRINGS = ("context_with_chat_template", "rejected_decoded")
 CHOSEN = ("multi_chosen_decoded", "chosen_decoded")
 FEWEST = 5  # --balance-chosen leaves a row at least this many of its chosen tokens
+ENOUGH_STEPS, MOST_EPOCHS = 100, 5
 RUN = 4  # nested contexts that stay together in a shuffle, for the prefix tree to share
 
 
@@ -95,7 +97,7 @@ def balance_chosen_(examples: list[Example], strength: float, seed: int) -> int:
     for example in examples:
         ids = example.extra.ids
         shares = np.array([min(1, median / counts[token]) ** strength for token in ids])
-        order = np.argsort(random.random(len(ids)) / shares)
+        order = np.argsort(random.random(len(ids)) / shares)  # a shuffle that favours rare tokens
         example.extra.ids = [ids[i] for i in sorted(order[: max(FEWEST, round(shares.sum()))])]
     return counts.total() - sum(len(example.extra.ids) for example in examples)
 
@@ -118,13 +120,17 @@ def read(
     for example in examples:
         (sequence,) = example.sequences
         key = sort_key(sequence.ids[:-1])
-        root, depth = (root, depth + 1) if root and key.startswith(root) else (key, 0)
+        if root and key.startswith(root):
+            depth += 1
+        else:
+            root, depth = key, 0
         prompt = Fields(example.row).take("prompt_id", "prompt_raw")
         groups.append(root if prompt is None else str(prompt))
         runs.append((root, depth // RUN))
         if (excess := len(sequence) - 1 - config.max_length) > 0:
             bos = int(sequence.ids[0] in encoder.start_tokens and config.max_length > 1)
-            example.sequences = [sequence[np.r_[:bos, bos + excess : len(sequence)]]]
+            kept_places = np.delete(np.arange(len(sequence)), range(bos, bos + excess))
+            example.sequences = [sequence[kept_places]]
             source.changed["cut to their last --max-length tokens"] += 1
     source.keep(examples, numbered(groups))
     source.runs = numbered(runs)
@@ -136,4 +142,7 @@ def read_ftpo_rows(config: BatchConfig, balance: float = 0.0, balance_chosen: fl
     for source in sources:
         strengths = (balance, balance_chosen) if source is sources[0] else (0.0, 0.0)
         read(source, config, encoder, *strengths)
+    if config.epochs is None:  # new rows teach more than repeated ones, but a few must be repeated
+        epochs = ENOUGH_STEPS * config.batch_size / max(1, len(sources[0].examples))
+        config = replace(config, epochs=min(max(1, epochs), MOST_EPOCHS))
     return Data(config, tokenizer, [], sources)

@@ -88,6 +88,8 @@ def examine(pretrained: Any, config: ModelConfig, plan: Plan) -> tuple[Layout, L
             if config.attention != "auto":
                 raise UserError(f"cannot use --attention {config.attention}: {reason}") from None
             ranks.say(f"using padded rows, since {reason}")
+    if len(set(ranks.gather(tree and tree.min_shared_prefix))) > 1:  # they would cut batches apart
+        raise UserError("not every rank's device runs FlexAttention; pass --attention tiles")
     if tree and tree.fallback:
         ranks.say(tree.fallback)
     return Layout(tree, plan.micro_tokens, plan.micro_logits), transform
