@@ -112,20 +112,14 @@ def with_usual_adapter(config: Config) -> Config:
     return replace(config, lora_targets=targets, lora_last_layers=layers)
 
 
-def default_lr(config: Config, steps: int) -> float:
-    lr = min(1e-4, 0.01 / steps)  # a short run needs a high rate, which would wreck a long one
-    if config.lora:
-        return 2 * lr if config.lora_last_layers else lr
-    return lr * min(1, 230 / config.width)
-
-
 def main() -> None:
     config = parse(Config, __doc__)
     data = read_ftpo_rows(config, config.balance, config.balance_chosen)
     if config.dry_run:
         return data.preview()
     config = with_usual_adapter(config)
-    config = config.with_default_lr(default_lr(config, data.steps))
+    lr = min(1e-4, 0.01 / data.steps)  # a short run needs a high rate, which would wreck a long one
+    config = config.with_default_lr(lr if config.lora else lr * min(1, 230 / config.width))
     schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a constant rate
 
     mode = config.teacher if config.lambda_mse or config.lambda_mse_target else None

@@ -210,7 +210,7 @@ def test_from_prompts_to_a_model_without_its_slop(sloppy, tmp_path):
         assert not Ban(["misty"], loops=True)(context)
         assert row["rejected_token_id"] not in row["chosen_ids"] and len(row["chosen_ids"]) >= 2
 
-    flags = "--lora --max-steps 200 --lr 0.002"
+    flags = "--lora --lora-targets all-linear --max-steps 200 --lr 0.002"
     trained = run("ftpo", model, tmp_path / "rows.jsonl", tmp_path / "ftpo", flags)
     ratios, tuned = [line["rejected_ratio"] for line in trained.metrics], trained.folder
     assert ratios[0] == pytest.approx(1) and "rejected_ratio reached" in trained.output
@@ -232,7 +232,7 @@ def test_measuring_needs_no_human_text_and_picks_its_own_number_of_samples(slopp
     model, data, _ = sloppy
     flags = f"--loops --base {model} --max-new-tokens 8 --report {tmp_path}/new"
     output = run("mine_ftpo", model, data, tmp_path, flags).output
-    assert "+0.0%" in output and "human" not in output and "newly overused: nothing" in output
+    assert "+0.0%" in output and "loss on" not in output and "newly overused: nothing" in output
     assert len((tmp_path / "new/samples.jsonl").read_text().splitlines()) == 7 * 40
 
 
