@@ -119,7 +119,7 @@ def main() -> None:
         return data.preview()
     config = with_usual_adapter(config)
     lr = min(1e-4, 0.01 / data.steps)  # a short run needs a high rate, which would wreck a long one
-    config = config.with_default_lr(lr if config.lora else lr * min(1, 230 / config.width))
+    config = config.with_default_lr(lr if config.lora else lr * min(1, 100 / config.width))
     schedule = config.lr_schedule(data.steps)  # by default, a warm-up and then a constant rate
 
     mode = config.teacher if config.lambda_mse or config.lambda_mse_target else None

@@ -14,7 +14,7 @@ Token q attends to token k if k <= q < end[k], that is, if k is its ancestor.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -355,15 +355,12 @@ def check_model(model: Any, tree: PrefixTree) -> None:
             alone = [hidden_states(model, **tree([ids]).inputs)[0][: len(ids)] for ids in sequences]
             expected = torch.cat(alone)
 
-    def recording(kernel: Tiles) -> Callable[..., Tensor]:
-        def call(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-            tree.shapes.add((q.shape[1], k.shape[1], k.shape[3], v.shape[3]))  # heads, head sizes
-            return kernel(layer, q, k, v, scale)
-
-        return call
+    def record(kernel: Tiles, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        tree.shapes.add((q.shape[1], k.shape[1], k.shape[3], v.shape[3]))  # heads, and their sizes
+        return kernel(layer, q, k, v, scale)
 
     packed = tree(sequences)
-    packed.inputs["kernels"] = {w: recording(k) for w, k in packed.inputs["kernels"].items()}
+    packed.inputs["kernels"] = {w: partial(record, k) for w, k in packed.inputs["kernels"].items()}
     hidden, leak = probe(model, packed)
     tolerance = 1e-4 if expected.dtype == torch.float32 else 0.02
     if leak != 0 or not (hidden - expected).norm() <= tolerance * expected.float().norm():

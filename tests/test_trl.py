@@ -70,6 +70,23 @@ def test_dpo_variants_follow_trl(flags, options, padded, tmp_path):
 
 
 @pytest.mark.slow
+def test_grpo_learns_as_fast_per_step_as_trl(padded, tmp_path):
+    rows = list(workloads.rows("ppo", str(ROOT / "examples/questions.jsonl"), str(padded), 512))[
+        :80
+    ]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    shared = "--lr 0.002 --batch-size 8 --epochs 3 --max-new-tokens 4 --passes 1 --kl-weight 0"
+    flags = f"{shared} --reward {workloads.__file__}:reward --schedule constant --warmup-steps 0"
+    ours = run("ppo", padded, data, tmp_path / "ours", flags).metrics
+    flags = f"{shared} --model {padded} --output-dir {tmp_path} --micro-batch 64"
+    theirs = peers.train_trl(peers.parse_args(["trl-grouped", "ppo", *flags.split()]), rows)
+    ours, theirs = (torch.tensor([line["reward"] for line in log]) for log in (ours, theirs))
+    print(ours.view(6, 5).mean(1), theirs.view(6, 5).mean(1))
+    assert theirs[-5:].mean() > 5 * theirs[:5].mean()  # there was something to learn
+    assert ours.mean() > 0.85 * theirs.mean()
+
+
+@pytest.mark.slow
 def test_the_benchmark_runs_with_no_download():
     command = "-m bench.run dpo=examples/dpo.jsonl --model tiny --rows 8 --repeats 1"
     command += " --micro-batch 2 --attention sdpa"
