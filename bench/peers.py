@@ -95,6 +95,7 @@ def train_trl(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
         lr_scheduler_type="constant",
         bf16=args.dtype == "bfloat16",
         use_cpu=not GPU,
+        seed=args.seed,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
@@ -118,7 +119,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     defaults = {
         "model": "", "data": Path(), "output-dir": Path(), "dtype": "float32", "lr": 1e-6,
         "epochs": 1, "batch-size": 32, "micro-batch": 8, "max-length": 2048, "attention": "sdpa",
-        "max-new-tokens": 256, "passes": 1, "kl-weight": 0.0,
+        "max-new-tokens": 256, "passes": 1, "kl-weight": 0.0, "seed": 0,
     }  # fmt: skip
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)

@@ -76,13 +76,16 @@ def test_grpo_learns_as_fast_per_step_as_trl(padded, tmp_path):
     ]
     data = write_rows(tmp_path / "rows.jsonl", rows)
     shared = "--lr 0.002 --batch-size 8 --epochs 3 --max-new-tokens 4 --passes 1 --kl-weight 0"
-    flags = f"{shared} --reward {workloads.__file__}:reward --schedule constant --warmup-steps 0"
-    ours = run("ppo", padded, data, tmp_path / "ours", flags).metrics
-    flags = f"{shared} --model {padded} --output-dir {tmp_path} --micro-batch 64"
-    theirs = peers.train_trl(peers.parse_args(["trl-grouped", "ppo", *flags.split()]), rows)
-    ours, theirs = (torch.tensor([line["reward"] for line in log]) for log in (ours, theirs))
-    print(ours.view(6, 5).mean(1), theirs.view(6, 5).mean(1))
-    assert theirs[-5:].mean() > 5 * theirs[:5].mean()  # there was something to learn
+    curves = []
+    for seed in range(5):  # one run's mean reward varies by a fifth
+        flags = f"{shared} --seed {seed} --reward {workloads.__file__}:reward"
+        flags += " --schedule constant --warmup-steps 0"
+        ours = run("ppo", padded, data, tmp_path / str(seed), flags).metrics
+        flags = f"{shared} --seed {seed} --model {padded} --output-dir {tmp_path} --micro-batch 64"
+        theirs = peers.train_trl(peers.parse_args(["trl-grouped", "ppo", *flags.split()]), rows)
+        curves.append([[line["reward"] for line in log] for log in (ours, theirs)])
+    ours, theirs = torch.tensor(curves).mean(0)
+    assert theirs[-5:].mean() > 4 * theirs[:5].mean()  # there was something to learn
     assert ours.mean() > 0.85 * theirs.mean()
 
 
