@@ -43,7 +43,7 @@ class Config(TeacherConfig, TrainConfig):
     balance_chosen: Amount = flag(1.0, "thin out common chosen tokens in the same way")
 
     # No one rate or length suits every list, so the run goes on until the job is done.
-    stop_at: str | None = flag("rejected_ratio<=0.015", "'' never stops early", metavar="RULE")
+    stop_at: str | None = flag("rejected_ratio<=0.008", "'' never stops early", metavar="RULE")
     stop_window: Count = flag(5, "steps over which a training metric is averaged first")
     epochs: Positive = flag(None, "the most passes (default: 1, or up to 5 to reach 100 steps)")
     schedule: Literal["cosine", "sgdr", "linear", "constant"] = flag("constant", "after warm-up")

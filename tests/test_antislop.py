@@ -214,7 +214,7 @@ def test_from_prompts_to_a_model_without_its_slop(sloppy, tmp_path):
     trained = run("ftpo", model, tmp_path / "rows.jsonl", tmp_path / "ftpo", flags)
     ratios, tuned = [line["rejected_ratio"] for line in trained.metrics], trained.folder
     assert ratios[0] == pytest.approx(1) and "rejected_ratio reached" in trained.output
-    assert np.mean(ratios[-5:]) <= 0.015 < np.mean(ratios[-10:-5])
+    assert np.mean(ratios[-5:]) <= 0.008 < np.mean(ratios[-10:-5])
     flags = f"{common} --ban {profile} --base {model} --seed 1 --report {tmp_path}/measured"
     output = run("mine_ftpo", tuned, data, tmp_path, flags).output
     assert (tmp_path / "measured/report.txt").read_text() in output
