@@ -51,6 +51,10 @@ def test_lists_are_read_as_published(text, entries, tmp_path):
     assert read(tmp_path, text) == entries
 
 
+def test_a_spreadsheets_empty_cells_ban_nothing(tmp_path):
+    assert read(tmp_path, "misty,0.5,\n,\nold oak,\nvale,2\n", "ban.csv") == THREE
+
+
 @pytest.mark.parametrize(
     "text, cause",
     [

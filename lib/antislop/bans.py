@@ -33,7 +33,7 @@ REGEX_SYNTAX = re.compile(
     r"\\.|\(\?|\w\[.+\]|\[.+\][\w*+?{]|\{\d|\.[*+]|[^<]\|[^>]|\w[?+]\w|\)[?+]|s\? [a-z]"
 )
 # What surrounds an entry: a bullet before it; a comment, or weights (but not 10,000) after it.
-DECORATION = re.compile(r'^[-*•] +| +# .*|(?!(?<=\d),\d{3}\b)( *[,;\t] *"?-?\d[\d.eE+-]*"?)+$')
+DECORATION = re.compile(r'^[-*•] +| +# .*|(?!(?<=\d),\d{3}\b)( *[,;\t] *"?-?\d[\d.eE+-]*"?)+[,;]*$')
 QUOTED, TWO_WORDS = re.compile(r'".+"[,;]?'), re.compile(r"\w+\W ?\w+")
 
 
@@ -71,10 +71,10 @@ def is_comma_separated(lines: list[str], comma: str) -> bool:
     return every_line_has_one or all(line.endswith(comma) for line in lines[:-1])
 
 
-def line_entries(text: str) -> Iterator[tuple[str, str]]:
+def line_entries(text: str, is_table: bool) -> Iterator[tuple[str, str]]:
     lines = [DECORATION.sub("", line.strip()) for line in text.splitlines()]
     comma = max(",;\t，、", key="".join(lines).count)
-    has_cells = is_comma_separated(list(filter(None, lines)), comma)
+    has_cells = is_table or is_comma_separated(list(filter(None, lines)), comma)
     for number, line in enumerate(lines, 1):
         cells = [line]
         if QUOTED.fullmatch(line) or (has_cells and not REGEX_SYNTAX.search(line)):
@@ -87,8 +87,9 @@ def read_ban_list(path: Path) -> list[str]:
     with open_text(path) as file:
         text = unicodedata.normalize("NFC", file.read())
     is_json = path.suffix.lower() == ".json" or re.match(r'\s*[\[{]\s*["\[{]', text)
+    is_table = path.suffix.lower() in (".csv", ".tsv")
     with error_context(str(path), csv.Error):
-        entries = list(json_entries(text) if is_json else line_entries(text))
+        entries = list(json_entries(text) if is_json else line_entries(text, is_table))
         for where, entry in entries:
             if REGEX_SYNTAX.search(entry):
                 with error_context(f"{where}: fix the regular expression {entry}", re.error):
