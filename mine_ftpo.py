@@ -33,6 +33,8 @@ from lib.run import as_model, build_frozen, launch, parse
 from lib.sampling import Editor, Sampler, filters
 
 as_json = partial(json.dumps, ensure_ascii=False)
+# Unless --samples says otherwise, rounds of 256 replies go on until there are enough rows.
+ROUND, MOST_ROUNDS, ENOUGH_ROWS = 256, 4, 700
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Config(FilterConfig, DataConfig):
     top: Count = flag(100, "--human: the most words and phrases to ban")
     ban: list[Path] = flags("lists of words, phrases and regular expressions: lines or JSON")
     loops: bool = flag(False, "find spans repeated 4 times or more, over 60 characters or more")
-    samples: Count = flag(None, "replies to each prompt (default: enough for 256; greedy: 1)")
+    samples: Count | None = flag(None, "replies to each prompt (default: 256 to 1,024 in all)")
     output: Path | None = flag(None, "a new JSON Lines file for the rows")
     min_chosen: Count = flag(3, "the fewest alternatives that make a row")
     base: str | None = flag(None, "compare --model with this one; --human then gives only a loss")
@@ -67,15 +69,21 @@ def append(path: Path, lines: Iterable[str]) -> None:
 
 
 def sample(
-    config: Config, model: Model, prompts: Prompts, path: Path, editor: Editor | None = None
+    config: Config,
+    model: Model,
+    prompts: Prompts,
+    path: Path,
+    editor: Editor | None = None,
+    rounds_done: int = 0,
 ) -> Iterator[list[Sample]]:
-    """The replies to every prompt, a batch at a time. They are saved in `path` as they come."""
+    """A round of replies to every prompt, a batch at a time. They are saved as they come."""
     sampler = Sampler(model, config, prompts.stops, filters(config), editor)
-    examples = [example for example in prompts.examples for _ in range(config.samples)]
-    size = (config.sample_batch or 256) * ranks.size()
+    enough = math.ceil(ROUND / len(prompts.examples)) if config.temperature else 1
+    examples = [example for example in prompts.examples for _ in range(config.samples or enough)]
+    size = (config.sample_batch or ROUND) * ranks.size()
     is_quiet = ranks.rank() > 0 or not sys.stderr.isatty()
-    for first in tqdm(range(0, len(examples), size), path.stem, disable=is_quiet):
-        batch = examples[first : first + size]
+    for start in tqdm(range(0, len(examples), size), path.stem, disable=is_quiet):
+        batch, first = examples[start : start + size], rounds_done * len(examples) + start
         replies = sampler([example.sequences[0].ids for example in batch], first=first)
         samples = [
             Sample(example.extra.text, reply.text(prompts.tokenizer), reply.ids)
@@ -88,14 +96,17 @@ def sample(
 def mine(config: Config, model: Model, prompts: Prompts, ban: Ban, folder: Path) -> None:
     assert config.output
     backtracker = Backtracker(ban, prompts.tokenizer, config.temperature)
-    hits, tokens, written = [], 0, 0
-    for samples in sample(config, model, prompts, folder / "backtracked.jsonl", backtracker):
-        rows = list(chain(*ranks.gather(backtracker.take_rows())))
-        usable = [row for row in rows if len(row["chosen_ids"]) >= config.min_chosen]
-        append(config.output, map(as_json, usable))
-        hits += [row["hit"] for row in rows]
-        tokens += sum(len(s.ids) for s in samples)
-        written += len(usable)
+    hits, tokens, written, path = [], 0, 0, folder / "backtracked.jsonl"
+    for rounds_done in range(MOST_ROUNDS):
+        for samples in sample(config, model, prompts, path, backtracker, rounds_done):
+            rows = list(chain(*ranks.gather(backtracker.take_rows())))
+            usable = [row for row in rows if len(row["chosen_ids"]) >= config.min_chosen]
+            append(config.output, map(as_json, usable))
+            hits += [row["hit"] for row in rows]
+            tokens += sum(len(s.ids) for s in samples)
+            written += len(usable)
+        if written >= ENOUGH_ROWS or not written or config.samples or not config.temperature:
+            break
     ranks.say(measure.summary(hits, tokens))
     ranks.say(
         f"{written:,} rows in {config.output}; {len(hits) - written:,} hits had too few choices"
@@ -125,8 +136,6 @@ def main() -> None:
     if config.human and len("".join(human).strip()) < 1000:
         raise UserError("--human needs 1,000 characters or more; a book's worth is best")
     prompts, folder = load_prompts(config, config.max_new_tokens), report_folder(config)
-    enough = math.ceil(256 / len(prompts.examples)) if config.temperature else 1
-    config = replace(config, samples=config.samples or enough)
     if config.base:
         config = replace(config, base=as_model(config.base, config.trust_remote_code))
         tokenizer = load.tokenizer(str(config.base), trust_remote_code=config.trust_remote_code)

@@ -240,6 +240,18 @@ def test_measuring_needs_no_human_text_and_picks_its_own_number_of_samples(slopp
     assert len((tmp_path / "new/samples.jsonl").read_text().splitlines()) == 7 * 40
 
 
+def test_mining_goes_on_in_rounds_until_it_has_enough_rows(sloppy, tmp_path):
+    model, data, _ = sloppy
+    (tmp_path / "ban.txt").write_text("misty")
+    flags = f"--ban {tmp_path}/ban.txt --max-new-tokens 12 --min-chosen 1"
+    run("mine_ftpo", model, data, tmp_path, f"{flags} --output {tmp_path}/rows.jsonl")
+    rows = (tmp_path / "rows.jsonl").read_text().splitlines()
+    replies = (tmp_path / "rows.report/backtracked.jsonl").read_text().splitlines()
+    rounds, rest = divmod(len(replies), 7 * 40)
+    assert rounds > 1 and not rest and replies[:280] != replies[280:560]
+    assert len(rows) >= 700 or rounds == 4
+
+
 @pytest.mark.parametrize("rows, steps", [(2, 5), (100, 100), (500, 250)])
 def test_few_rows_are_repeated_by_default(rows, steps, tiny, tmp_path):
     row = {"rejected_token_id": 6, "chosen_ids": [7]}
