@@ -88,7 +88,7 @@ def make_plan(script, folder, flags="", stops=()):
     data = SimpleNamespace(longest=longest, stops=stops, steps=1, batch=lambda step: [])
     needs = {} if script == "sft" else {"teacher": config.teacher}
     if script == "ftpo":
-        config = train_ftpo.with_defaults(config, steps=100)
+        config = train_ftpo.with_usual_adapter(config)
         needs |= {"logits": "whole"}
     if script == "distill":
         needs |= {"logits": "teacher", "teacher_model": config.teacher_model}
