@@ -10,11 +10,9 @@ measures the model; with --base, it measures a trained model beside the one that
 
 import json
 import math
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -22,14 +20,14 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from lib import load, ranks
+from lib import ranks
 from lib.antislop import Backtracker, Ban, Sample, measure, read_ban_list
 from lib.batching import gather_per_token
 from lib.config import Count, DataConfig, FilterConfig, Growth, Plan, flag, flags
 from lib.data import Example, Prompts, documents, load_prompts
 from lib.errors import UserError
 from lib.model import Model, Policy
-from lib.run import as_model, build_frozen, launch, parse
+from lib.run import as_second_model, build_frozen, dated_folder, launch, parse
 from lib.sampling import Editor, Sampler, filters
 
 as_json = partial(json.dumps, ensure_ascii=False)
@@ -123,8 +121,7 @@ def report_folder(config: Config) -> Path:
         raise UserError(f"{config.report} exists already; pass another --report")
     folder = config.report or (config.output and config.output.with_suffix(".report"))
     if not folder or folder.exists():
-        started = datetime.fromisoformat(config.started)
-        folder = Path("runs", f"mined-{started:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}")
+        folder = dated_folder("mined", config.started)
     return ranks.gather(folder)[0]
 
 
@@ -137,10 +134,8 @@ def main() -> None:
         raise UserError("--human needs 1,000 characters or more; a book's worth is best")
     prompts, folder = load_prompts(config, config.max_new_tokens), report_folder(config)
     if config.base:
-        config = replace(config, base=as_model(config.base, config.trust_remote_code))
-        tokenizer = load.tokenizer(str(config.base), trust_remote_code=config.trust_remote_code)
-        if tokenizer.get_vocab() != prompts.tokenizer.get_vocab():
-            raise UserError("--base must have the same vocabulary as --model")
+        name = as_second_model(config.base, "--base", prompts.tokenizer, config.trust_remote_code)
+        config = replace(config, base=name)
     model = build_frozen(config.model, config, Plan())
 
     samples = []

@@ -22,7 +22,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
-from lib import agc, load, losses, ranks
+from lib import agc, losses, ranks
 from lib.batching import Batch, micro_batches
 from lib.config import SamplingConfig, TeacherConfig, flag
 from lib.data import Data, Example, continued, count_scored, read_prompts
@@ -32,7 +32,7 @@ from lib.run import (
     Metrics,
     Run,
     TrainConfig,
-    as_model,
+    as_second_model,
     build_frozen,
     build_model,
     check_finite,
@@ -117,11 +117,8 @@ def teacher_folder(config: Config, data: Data) -> str | None:
         if all(len(prompt.sequences) == 1 for prompt in data.train):
             raise UserError("the teacher knows nothing new: give rows a hint, or a --teacher-model")
         return None
-    name = as_model(config.teacher_model, config.trust_remote_code)
-    tokenizer = load.tokenizer(name, trust_remote_code=config.trust_remote_code)
-    if tokenizer.get_vocab() != data.tokenizer.get_vocab():
-        raise UserError("--teacher-model must have the same vocabulary as --model")
-    return name
+    trust = config.trust_remote_code
+    return as_second_model(config.teacher_model, "--teacher-model", data.tokenizer, trust)
 
 
 def main() -> None:

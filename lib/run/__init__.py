@@ -7,8 +7,9 @@ After: export.py saves the model, with rounding.py. All of it goes in the output
 """
 
 from .build import build_frozen, build_model
-from .checkpoint import as_model
+from .checkpoint import as_second_model
 from .flags import parse
+from .folder import dated_folder
 from .launch import launch
 from .memory import plan_memory
 from .metrics import Metrics, check_finite
@@ -17,6 +18,6 @@ from .run import Run
 from .settings import TrainConfig
 
 __all__ = [
-    "Metrics", "Reward", "Run", "TrainConfig", "as_model", "build_frozen", "build_model",
-    "launch", "parse", "plan_memory", "check_finite",
+    "Metrics", "Reward", "Run", "TrainConfig", "as_second_model", "build_frozen", "build_model",
+    "dated_folder", "launch", "parse", "plan_memory", "check_finite",
 ]  # fmt: skip

@@ -181,3 +181,12 @@ def as_model(name: str, trust_remote_code: bool) -> str:
             with suppress(OSError):  # another node got there first
                 Path(scratch, "model").rename(destination)
     return str(destination)
+
+
+def as_second_model(name: str, flag: str, tokenizer: Any, trust_remote_code: bool) -> str:
+    """as_model, for one that will be given the token ids of --model's `tokenizer`."""
+    name = as_model(name, trust_remote_code)
+    own = load.tokenizer(name, trust_remote_code=trust_remote_code)
+    if own.get_vocab() != tokenizer.get_vocab():
+        raise UserError(f"{flag} must have the same vocabulary as --model")
+    return name

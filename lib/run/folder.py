@@ -115,11 +115,16 @@ def changed_options(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[
     return changes
 
 
+def dated_folder(prefix: str, started: str) -> Path:
+    """A new name under runs/. Its end is random, so ranks must agree on one."""
+    time = datetime.fromisoformat(started)
+    return Path("runs", f"{prefix}-{time:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}")
+
+
 def choose(config: TrainConfig) -> Path:
     """The run's folder, checked before any time is spent."""
-    started = datetime.fromisoformat(config.started)
-    name = f"{config.script.removeprefix('train_')}-{started:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
-    folder = ranks.gather(config.output_dir or Path("runs", name))[0]
+    default = dated_folder(config.script.removeprefix("train_"), config.started)
+    folder = ranks.gather(config.output_dir or default)[0]
     if config.dry_run:
         return folder
     nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
