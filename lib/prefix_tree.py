@@ -122,9 +122,9 @@ class Tiles:
     def __call__(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         if torch.is_autocast_enabled(q.device.type):  # it will be off in backward()
             q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-        q = (q[0] * scale).unflatten(0, (k.shape[1], -1)).transpose(1, 2)
-        output = TiledAttention.apply(q.contiguous(), k[0], v[0], self.tiles)
-        return output.transpose(0, 1).flatten(1, 2)[None]
+        q = (q[0] * scale).transpose(0, 1).unflatten(1, (k.shape[1], -1))
+        output = TiledAttention.apply(q, k[0].contiguous(), v[0].contiguous(), self.tiles)
+        return output.flatten(1, 2)[None]
 
 
 def attention_weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
@@ -134,36 +134,40 @@ def attention_weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
 
 
 class TiledAttention(torch.autograd.Function):
-    """As in FlashAttention, backward() computes each tile's weights again, so none are kept.
+    """As in FlashAttention, backward() computes the attention weights again. A CPU keeps small ones.
 
-    k and v are (H, T, D). q is (H, T, R, D), with the R query heads that share each key head.
+    k and v are (H, T, D). q is (T, H, R, D), with the R query heads that share each key head.
     """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: list[Any]) -> Tensor:
-        outputs = []
+        output, kept = q.new_empty(*q.shape[:3], v.shape[2]), []
         for rows, keys, bias in tiles:
-            p = attention_weights(q[:, rows].flatten(1, 2), k.index_select(1, keys), bias)
-            outputs.append(p @ v.index_select(1, keys))
-        ctx.save_for_backward(q, k, v)
+            tile_q = q[rows].transpose(0, 1).flatten(1, 2)  # (H, rows * R, D)
+            p = attention_weights(tile_q, k.index_select(1, keys), bias)
+            output[rows] = (
+                (p @ v.index_select(1, keys)).unflatten(1, (len(bias), -1)).transpose(0, 1)
+            )
+            kept.append(p if p.is_cpu and len(keys) <= 1024 else None)
+        ctx.save_for_backward(q, k, v, *kept)
         ctx.tiles = tiles
-        return torch.cat(outputs, 1).unflatten(1, q.shape[1:3])
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        q, k, v = ctx.saved_tensors
-        dq = []
+        q, k, v, *kept = ctx.saved_tensors
+        dq = torch.empty_like(q)
         dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))  # sums over many tiles
-        for rows, keys, bias in ctx.tiles:
-            tile_q, tile_grad = q[:, rows].flatten(1, 2), grad[:, rows].flatten(1, 2)
+        for (rows, keys, bias), p in zip(ctx.tiles, kept, strict=True):
+            tile_q, tile_grad = (x[rows].transpose(0, 1).flatten(1, 2) for x in (q, grad))
             tile_k, tile_v = k.index_select(1, keys), v.index_select(1, keys)
-            p = attention_weights(tile_q, tile_k, bias)
+            p = attention_weights(tile_q, tile_k, bias) if p is None else p
             d_scores = (tile_grad @ tile_v.mT).mul_(p)
             d_scores.addcmul_(p, d_scores.sum(-1, keepdim=True), value=-1)  # through the softmax
-            dq.append(d_scores @ tile_k)
+            dq[rows] = (d_scores @ tile_k).unflatten(1, (len(bias), -1)).transpose(0, 1)
             dk.index_add_(1, keys, (d_scores.mT @ tile_q).float())
             dv.index_add_(1, keys, (p.mT @ tile_grad).float())
-        return torch.cat(dq, 1).view_as(q), dk, dv, None
+        return dq, dk, dv, None
 
 
 @cache

@@ -4,6 +4,7 @@ Attention at a new token needs the keys and values of every earlier one. They ne
 they are cached, and each step runs the model on just one token of each unfinished reply.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -69,11 +70,11 @@ class KVCache:
         groups: dict[bytes, list[Reply]] = {}
         for reply in replies:
             groups.setdefault(reply.prompt.tobytes(), []).append(reply)
-        self.samples = max(map(len, groups.values()))
-        self.slot_of: dict[Reply, int] = {}  # each reply's place in a (G, S) grid
+        self.grid = len(groups), max(map(len, groups.values()))  # (G, S)
+        self.slot_of: dict[Reply, int] = {}  # each reply's place in that grid
         for g, group in enumerate(groups.values()):
-            self.slot_of |= {reply: g * self.samples + s for s, reply in enumerate(group)}
-        self.prompts: dict[Any, list[Tensor]] = {}  # layer -> keys and values, (G, H, width, D)
+            self.slot_of |= {reply: g * self.grid[1] + s for s, reply in enumerate(group)}
+        self.prompts: dict[Any, list[Tensor]] = {}  # layer -> keys and values, (H, G, width, D)
         self.own: dict[Any, list[Tensor]] = {}  # layer -> keys and values, (n, H, room, D)
 
         # Prefill: run the prompts as one tree, and keep what each layer's attention is given.
@@ -82,9 +83,8 @@ class KVCache:
         index = concat([np.pad(path, (0, self.width - len(path))) for path in packed.paths])
 
         def record(kernel: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Any:
-            stores = [x[0][:, index.view(-1, self.width)].transpose(0, 1) for x in (k, v)]
-            self.prompts[layer] = [x.contiguous() for x in stores]
-            self.own[layer] = [x.new_zeros(len(replies), x.shape[1], 0, x.shape[3]) for x in stores]
+            self.prompts[layer] = [x[0][:, index.view(-1, self.width)].contiguous() for x in (k, v)]
+            self.own[layer] = [x.new_zeros(len(replies), x.shape[1], 0, x.shape[3]) for x in (k, v)]
             return kernel(layer, q, k, v, scale)
 
         kernels = {w: partial(record, kernel) for w, kernel in packed.inputs["kernels"].items()}
@@ -112,13 +112,16 @@ class KVCache:
         start = concat([[len(reply.prompt) - 1 for reply in self.replies]])[:, None]
         written = concat([[len(reply.ids) for reply in self.replies]])[:, None]
         self.slots = concat([[self.slot_of[reply] for reply in self.replies]])
-        self.write_at = concat([range(len(tokens))]), slice(None), written[:, 0]
+        rows = concat([range(len(tokens))])
+        self.row_in_slot = rows.new_zeros(math.prod(self.grid)).index_copy_(0, self.slots, rows)
+        self.write_at = rows, slice(None), written[:, 0]
 
         # How far back each stored key is. Padding and rewound tokens get a negative distance.
         in_prompt, in_reply = concat([range(self.width)]), concat([range(self.room)])
         to_prompt = torch.where(in_prompt < start, start + written - in_prompt, -1)
         distance = torch.cat([to_prompt, written - in_reply], -1)[:, None, None]
-        masks = {w: (distance < 0) | (distance >= (w or 2**31)) for w in self.windows}
+        seen = {w: (distance >= 0) & (distance < (w or 2**31)) for w in self.windows}
+        masks = {w: seen[w].to(torch.bfloat16).log() for w in seen}  # 0 or -inf, to add to scores
         inputs = {"position_ids": start + written, "attention_mask": torch.ones_like(tokens)}
         kernels = {window: partial(self.attend, mask) for window, mask in masks.items()}
         return prefix_tree.hidden_states(self.model, input_ids=tokens, kernels=kernels, **inputs)[0]
@@ -130,17 +133,16 @@ class KVCache:
         keys[self.write_at], values[self.write_at] = k[:, :, 0], v[:, :, 0]
         q = (q[:, :, 0] * scale).unflatten(1, (k.shape[1], -1))  # (n, H, R, D)
         scores = torch.cat([self.by_prompt(q, prompt_keys.mT), q @ keys.mT], -1)
-        weights = scores.masked_fill_(mask, -torch.inf).softmax(-1)
+        weights = scores.add_(mask).softmax(-1)
         on_prompt, on_reply = weights.split([self.width, self.room], -1)
         return (self.by_prompt(on_prompt, prompt_values) + on_reply @ values).flatten(1, 2)[:, None]
 
     def by_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each reply's x @ its prompt's matrix, with one product for all of a prompt's samples."""
-        grid = x.new_zeros(len(matrices) * self.samples, *x.shape[1:])
-        grid = grid.index_copy_(0, self.slots, x).unflatten(0, (-1, self.samples))
-        product = grid.transpose(1, 2).flatten(2, 3) @ matrices  # (G, H, S * R, ...)
-        product = product.unflatten(2, (self.samples, -1)).transpose(1, 2).flatten(0, 1)
-        return product.index_select(0, self.slots)
+        grid = x.transpose(0, 1).index_select(1, self.row_in_slot).unflatten(1, self.grid)
+        product = grid.flatten(2, 3) @ matrices  # (H, G, S * R, ...)
+        product = product.unflatten(2, grid.shape[2:4]).flatten(1, 2)  # (H, G * S, R, ...)
+        return product.index_select(1, self.slots).transpose(0, 1)
 
 
 def filters(config: FilterConfig) -> list[Any]:

@@ -1,5 +1,6 @@
 """Start a script on this rank, and end it with one line if the user has something to fix."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -31,6 +32,17 @@ MUTED = (
 
 class Interrupted(BaseException):
     """A signal stopped the run, between two steps. The argument is its number."""
+
+
+def keep_freed_memory() -> None:
+    """Do for CPU tensors what PyTorch's caching allocator does on a GPU.
+
+    Otherwise malloc returns large blocks to Linux, which must clear them again in the next step.
+    """
+    if sys.platform == "linux" and not torch.cuda.is_available():
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4  # from malloc.h
+        mallopt(mmap_max, 0)  # take every block from the heap
+        mallopt(trim_threshold, -1)  # and never shrink it
 
 
 def agree_on_prefix(store: dist.Store, my_rank: int, world_size: int) -> str:
@@ -87,6 +99,7 @@ def launch(main: Callable[[], None]) -> None:
     for message in MUTED:
         warnings.filterwarnings("ignore", message)
     transformers.logging.disable_progress_bar()
+    keep_freed_memory()
     if ranks.local_rank() > 0:  # the first rank shows the same warnings
         warnings.simplefilter("ignore")
         transformers.logging.set_verbosity_error()
