@@ -16,6 +16,8 @@ import peft
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from lib.run.launch import keep_freed_memory
+
 GPU = torch.cuda.is_available()
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -55,9 +57,9 @@ def tuning(args: Args, rows: list[dict[str, Any]], tokenizer: Any) -> dict[str, 
             sides = [row["prompt"] + row[side] for side in ("chosen", "rejected")]
             row["length"] = max(map(len, tokenizer(sides)["input_ids"]))
         options["remove_unused_columns"] = False
-    return options | (
-        {} if args.objective == "ppo" else {"train_sampling_strategy": "group_by_length"}
-    )
+    if args.objective not in ("ppo", "distill"):
+        options["train_sampling_strategy"] = "group_by_length"
+    return options
 
 
 def train_trl(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
@@ -76,6 +78,9 @@ def train_trl(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
         options |= dict(num_generations=8, num_iterations=args.passes, beta=args.kl_weight)
         options["max_completion_length"] = args.max_new_tokens
         more["reward_funcs"] = lambda completions, **unused: [reward("", c) for c in completions]
+    elif args.objective == "distill":  # a beta of 0 is the forward KL
+        options |= dict(max_completion_length=args.max_new_tokens, beta=0.0)
+        more["teacher_model"] = copy.deepcopy(model)
     else:
         options["max_length"] = args.max_length
     if args.objective == "dpo" and not args.lora:
@@ -85,7 +90,7 @@ def train_trl(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
             layer.compile(dynamic=True)
 
     micro = max(n for n in range(1, args.micro_batch + 1) if batch % n == 0)
-    name = {"dpo": "DPO", "ppo": "GRPO"}.get(args.objective, "SFT")
+    name = {"dpo": "DPO", "ppo": "GRPO", "distill": "Distillation"}.get(args.objective, "SFT")
     config = getattr(trl, f"{name}Config")(
         output_dir=str(args.output_dir),
         per_device_train_batch_size=micro,
@@ -115,7 +120,7 @@ def train_trl(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
 def parse_args(argv: list[str] | None = None) -> Args:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=["trl", "trl-grouped", "trl-packed", "plain"])
-    parser.add_argument("objective", choices=["seq", "sft", "dpo", "ftpo", "ppo"])
+    parser.add_argument("objective", choices=["seq", "sft", "dpo", "ftpo", "ppo", "distill"])
     defaults = {
         "model": "", "data": Path(), "output-dir": Path(), "dtype": "float32", "lr": 1e-6,
         "epochs": 1, "batch-size": 32, "micro-batch": 8, "max-length": 2048, "attention": "sdpa",
@@ -130,6 +135,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 def main() -> None:
     args = parse_args()
+    if args.peer != "trl":  # it helps the tuned peers too
+        keep_freed_memory()
     rows = [json.loads(line) for line in args.data.read_text().splitlines()]
     if args.peer == "plain":
         from bench import plain_loop

@@ -36,6 +36,7 @@ PEERS = {
     "ftpo": ["plain"],
     "seq": ["plain", "trl-packed"],
     "ppo": ["trl-grouped"],
+    "distill": ["trl-grouped"],
 }
 EXAMPLES = ["dpo=examples/dpo.jsonl", "sft=examples/sft.jsonl", "seq=examples/seq.txt"]
 COLUMNS = (
@@ -92,6 +93,8 @@ class Workload:
                 command += ["--stop-at", "", "--balance-chosen", 0]
             if self.objective == "ppo":
                 command += ["--reward", f"{workloads.__file__}:reward"]
+            if self.objective == "distill":  # any teacher of this size costs the same
+                command += ["--teacher-model", args.model]
         command += ["--model", args.model, "--data", data, "--output-dir", out, "--lr", 1e-6]
         command += ["--dtype", args.dtype, "--epochs", args.epochs, "--batch-size", args.batch_size]
         command += ["--max-length", args.max_length, *(["--lora"] if args.lora else [])]
@@ -115,14 +118,15 @@ class Workload:
             return result | json.loads(file.readline())
 
     def at_its_best(self, peer: str) -> str:
-        """The peer with its fastest attention and micro-batch, on one batch of rows."""
+        """The peer with its fastest attention and micro-batch, on a few rows."""
         options = product(self.args.attention, self.args.micro_batch)
         trainers = [f"{peer} --attention {kind} --micro-batch {size}" for kind, size in options]
         if peer == "trl":
             return peer
         if len(trainers) == 1:
             return trainers[0]
-        return max(trainers, key=lambda t: self.measure(t, self.args.batch_size)["rate"])
+        rows = min(self.args.batch_size, 2 * max(map(int, self.args.micro_batch)))
+        return max(trainers, key=lambda trainer: self.measure(trainer, rows)["rate"])
 
     def compare(self) -> bool:
         """Prints a line for each trainer. True if all began with plaintune's loss."""
@@ -144,7 +148,7 @@ class Workload:
             ]
             cells += [f"{lead:.2f}x", f"{median(result['seconds'] for result in results):.0f}"]
             cells.append(f"{results[0]['peak'] / 2**30:.1f}")
-            if not args.no_check and self.objective != "ppo":
+            if not args.no_check and self.objective not in ("ppo", "distill"):
                 # One batch, which is the same however each side shuffles. It is in float32,
                 # since bfloat16 alone moves a small batch's loss by 5%.
                 check = self.measure(trainer, min(8, args.batch_size), "--dtype float32", True)

@@ -68,6 +68,7 @@ def rows(objective: str, path: str, model: str, max_length: int) -> Iterator[dic
         "dpo": lambda: read_pairs(config),
         "ftpo": lambda: read_ftpo_rows(config),
         "ppo": lambda: read_prompts(config, max_new_tokens=1),
+        "distill": lambda: read_prompts(config, max_new_tokens=1),
     }
     with redirect_stdout(io.StringIO()):
         data = readers[objective]()
@@ -82,7 +83,7 @@ def rows(objective: str, path: str, model: str, max_length: int) -> Iterator[dic
         if objective == "ftpo":
             *context, rejected = first.ids.tolist()
             yield dict(prompt_ids=context, rejected_token_id=rejected, chosen_ids=example.extra.ids)
-        elif objective == "ppo":
+        elif objective in ("ppo", "distill"):
             yield {"prompt": decode(first.ids)}
         else:
             start = int(first.trained.argmax())
