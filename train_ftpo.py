@@ -12,7 +12,7 @@ A row is a context, a rejected next token r, and some chosen ones c. With y the 
 
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -22,7 +22,8 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
-from lib import agc, load, losses, ranks
+from lib import agc, losses, ranks
+from lib.antislop import train_banned_rows_, with_usual_adapter
 from lib.batching import Batch, concat, micro_batches
 from lib.config import Amount, Count, Positive, TeacherConfig, flag
 from lib.data import Example, read_ftpo_rows
@@ -41,6 +42,7 @@ class Config(TeacherConfig, TrainConfig):
     tau_mse_target: Amount = flag(1.0, "tau: how far those move before it pulls")
     balance: Amount = flag(0.0, "thin out common rejected tokens; 1 cuts them to the median")
     balance_chosen: Amount = flag(1.0, "thin out common chosen tokens in the same way")
+    head_lr_scale: Amount = flag(50.0, "times --lr, for banned tokens in the LM head; 0 is off")
 
     # No one rate or length suits every list, so the run goes on until the job is done.
     stop_at: str | None = flag("rejected_ratio<=0.008", "'' never stops early", metavar="RULE")
@@ -100,18 +102,6 @@ def validate(
     return metrics.reduce()
 
 
-def with_usual_adapter(config: Config) -> Config:
-    """The last third of the blocks, which disturbs other text less than all of them do."""
-    if not config.lora or config.lora_targets or load.adapter_config(config.model):
-        return config
-    model = load.meta_model(config.model, trust_remote_code=config.trust_remote_code)
-    lm_head, targets = model.get_output_embeddings(), ["all-linear"]
-    if lm_head.weight is not model.get_input_embeddings().weight:  # adapting it would untie it
-        targets.append(load.name_of(model, lm_head))
-    layers = config.lora_last_layers or math.ceil(len(load.decoder_layers(model)) / 3)
-    return replace(config, lora_targets=targets, lora_last_layers=layers)
-
-
 def main() -> None:
     config = parse(Config, __doc__)
     data = read_ftpo_rows(config, config.balance, config.balance_chosen)
@@ -129,6 +119,7 @@ def main() -> None:
     ddp = DDP(model, **DDP_OPTIONS) if ranks.size() > 1 and not config.shard else None
     policy = Policy(ddp or model)
     optimizer = AdamW(parameter_groups(model, config.weight_decay), config.lr, fused=True)
+    train_banned_rows_(optimizer, model, data.train, config.lr * config.head_lr_scale)
     scheduler = LambdaLR(optimizer, schedule)
 
     # A checkpoint holds the step, the trainable weights, and the state of what is passed here.

@@ -219,9 +219,8 @@ def pretrained(
         unexpected = [key for key in report["unexpected_keys"] if not re.search(UNUSED, key)]
         require_none(report["missing_keys"], "are missing")
         require_none(unexpected, "have no place in the model that its config describes")
-        require_none(
-            [key for key, *_ in report["mismatched_keys"]], "do not have its config's size"
-        )
+        mismatched = [key for key, *_ in report["mismatched_keys"]]
+        require_none(mismatched, "do not have its config's size")
         model.generation_config = generation_config(name, settings)
         if dtype == torch.float32 and not (load_in_4bit or is_4bit(name)):
             model.float()  # MXFP4 may be dequantised to bfloat16 regardless

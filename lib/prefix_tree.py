@@ -123,8 +123,8 @@ class Tiles:
         if torch.is_autocast_enabled(q.device.type):  # it will be off in backward()
             q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
         q = (q[0] * scale).transpose(0, 1).unflatten(1, (k.shape[1], -1))
-        output = TiledAttention.apply(q, k[0].contiguous(), v[0].contiguous(), self.tiles)
-        return output.flatten(1, 2)[None]
+        k, v = k[0].contiguous(), v[0].contiguous()
+        return TiledAttention.apply(q, k, v, self.tiles).flatten(1, 2)[None]
 
 
 def attention_weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ def attention_weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
 
 
 class TiledAttention(torch.autograd.Function):
-    """As in FlashAttention, backward() computes the attention weights again. A CPU keeps small ones.
+    """As in FlashAttention, backward() computes the weights again, though a CPU keeps small ones.
 
     k and v are (H, T, D). q is (T, H, R, D), with the R query heads that share each key head.
     """
@@ -145,9 +145,8 @@ class TiledAttention(torch.autograd.Function):
         for rows, keys, bias in tiles:
             tile_q = q[rows].transpose(0, 1).flatten(1, 2)  # (H, rows * R, D)
             p = attention_weights(tile_q, k.index_select(1, keys), bias)
-            output[rows] = (
-                (p @ v.index_select(1, keys)).unflatten(1, (len(bias), -1)).transpose(0, 1)
-            )
+            tile_output = p @ v.index_select(1, keys)
+            output[rows] = tile_output.unflatten(1, (len(bias), -1)).transpose(0, 1)
             kept.append(p if p.is_cpu and len(keys) <= 1024 else None)
         ctx.save_for_backward(q, k, v, *kept)
         ctx.tiles = tiles

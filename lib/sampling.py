@@ -4,7 +4,6 @@ Attention at a new token needs the keys and values of every earlier one. They ne
 they are cached, and each step runs the model on just one token of each unfinished reply.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -113,7 +112,7 @@ class KVCache:
         written = concat([[len(reply.ids) for reply in self.replies]])[:, None]
         self.slots = concat([[self.slot_of[reply] for reply in self.replies]])
         rows = concat([range(len(tokens))])
-        self.row_in_slot = rows.new_zeros(math.prod(self.grid)).index_copy_(0, self.slots, rows)
+        self.row_in_slot = rows.new_zeros(self.grid).flatten().index_copy_(0, self.slots, rows)
         self.write_at = rows, slice(None), written[:, 0]
 
         # How far back each stored key is. Padding and rewound tokens get a negative distance.
@@ -126,9 +125,7 @@ class KVCache:
         kernels = {window: partial(self.attend, mask) for window, mask in masks.items()}
         return prefix_tree.hidden_states(self.model, input_ids=tokens, kernels=kernels, **inputs)[0]
 
-    def attend(
-        self, mask: Tensor, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float
-    ) -> Any:
+    def attend(self, mask: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Any:
         (prompt_keys, prompt_values), (keys, values) = self.prompts[layer], self.own[layer]
         keys[self.write_at], values[self.write_at] = k[:, :, 0], v[:, :, 0]
         q = (q[:, :, 0] * scale).unflatten(1, (k.shape[1], -1))  # (n, H, R, D)
@@ -236,9 +233,8 @@ class Sampler:
         """For a model that takes no tree. A reply that is rewound waits for the next round."""
         inner, stop = load.unwrap(model.model), replies[0].stops[0]
         hidden: list[Tensor] = []
-        inner.generation_config = transformers.GenerationConfig(
-            eos_token_id=stop, pad_token_id=stop
-        )
+        special_tokens = {"eos_token_id": stop, "pad_token_id": stop}
+        inner.generation_config = transformers.GenerationConfig(**special_tokens)
 
         def force(input_ids: Tensor, logits: Tensor) -> Tensor:
             """Extend the active replies, and leave generate() no choice but their new tokens."""

@@ -108,7 +108,12 @@ def train(script, folder, rows, steps, lr, teacher=None, agc=0):
     reference = copy.deepcopy(model).requires_grad_(False)
     weights = [w for w in model.parameters() if w.requires_grad]
     weights.sort(key=lambda w: w.ndim == 1)  # in the order of the scripts' parameter groups
-    optimizer, history = torch.optim.AdamW(weights, lr, weight_decay=0), []
+    groups, head = [{"params": weights}], model.get_output_embeddings().weight
+    if script == "ftpo" and head.requires_grad:
+        others = [w for w in weights if w is not head]
+        groups = [{"params": others}, {"params": [head], "lr": 50 * lr}]
+        weights = [*others, head]
+    optimizer, history = torch.optim.AdamW(groups, lr, weight_decay=0), []
     for step in range(1, steps + 1):
         loss = globals().get(script, script)(model, reference, rows)
         optimizer.zero_grad()
@@ -120,6 +125,10 @@ def train(script, folder, rows, steps, lr, teacher=None, agc=0):
                 if agc and w.grad.norm() > (limit := agc * (w.norm() + 1e-3)):
                     w.grad *= limit / (w.grad.norm() + 1e-6)
             history.append((loss.item(), norm, [w.grad.clone() for w in weights]))
+            if len(groups) == 2:  # of FTPO's head, only tokens that are never chosen train
+                banned = {row["rejected_token_id"] for row in rows}
+                banned -= {token for row in rows for token in row["chosen_ids"]}
+                head.grad[[token for token in range(len(head)) if token not in banned]] = 0
             optimizer.step()
             for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
                 if teacher == "ema":

@@ -272,3 +272,17 @@ def test_bad_flags_are_refused_before_sampling(flags, cause, sloppy, tmp_path):
     model, data, human = sloppy
     flags = flags.format(model=model, data=data, human=human)
     assert cause in run("mine_ftpo", model, data, tmp_path, flags, ok=False).error
+
+
+@pytest.mark.parametrize("flags, size", [("", 1), ("--shard", 2)])
+def test_of_the_head_only_tokens_that_are_never_chosen_train(flags, size, tiny, tmp_path):
+    rows = [
+        {"prompt_ids": [5, 6], "rejected_token_id": 7, "chosen_ids": [8, 9]},
+        {"prompt_ids": [6, 5], "rejected_token_id": 8, "chosen_ids": [10]},
+    ]
+    flags += " --max-steps 1 --lr 1e-4"
+    trained = run("ftpo", tiny, write_rows(tmp_path / "a.jsonl", rows), tmp_path / "a", flags, size)
+    before, after = (load_model(path).lm_head.weight for path in (tiny, trained.folder))
+    change = (after - before).abs().amax(1)
+    assert change.nonzero().tolist() == [[7]]
+    assert change[7].item() == pytest.approx(50 * 1e-4, rel=0.01)  # Adam's first step is its rate

@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 
 import plain
 import pytest
@@ -36,7 +38,7 @@ register_optimizer_step_pre_hook(stepping)
 @pytest.mark.parametrize("script", OWN_FLAGS)
 def test_each_update_has_one_all_reduce_and_the_scheduled_rate(script, tiny, tmp_path):
     flags = f"{OWN_FLAGS[script]} --max-steps 6 --warmup-steps 2 --lr 0.01 --micro-tokens 1"
-    flags += " --schedule cosine" if script == "ftpo" else ""  # the others' default
+    flags += " --schedule cosine --head-lr-scale 1" if script == "ftpo" else ""  # as the others
     result = run(script, tiny, data_for(script, tmp_path), tmp_path / "out", flags, 2, prelude=SPY)
     rates = [0.0005, 0.005, *(0.005 * (1 + math.cos(math.pi * i / 4)) for i in range(4))]
     assert [line["lr"] for line in result.metrics] == pytest.approx(rates)
@@ -151,3 +153,23 @@ def test_ppo_equals_the_plain_computation(
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=2e-3, abs=1e-5)
     trained, start = load_model(result.folder).lm_head.weight, load_model(tiny).lm_head.weight
     assert (trained - model.lm_head.weight).norm() < 0.01 * (trained - start).norm()
+
+
+REUSE = """
+import resource, torch
+from lib.run import launch
+
+def main():
+    for _ in range(6):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.ones(2**26)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+
+launch(main)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="for Linux CPUs")
+def test_a_freed_tensors_memory_is_used_again():
+    faults = subprocess.check_output([sys.executable, "-c", REUSE], cwd=ROOT)
+    assert int(faults) < 32  # fresh memory takes 128 page faults, even in huge pages

@@ -66,7 +66,8 @@ def test_both_masks_are_the_ancestor_rule(seed, window):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("autocast", [False, True])
 def test_the_tiles_gradients_are_those_of_plain_attention(seed, autocast):
-    row, window = prefix_tree.build(family(seed, 400), multiple=32), [None, 150][seed % 2]
+    long = [np.arange(1200)] if seed == 0 else []  # too long for its weights to be kept
+    row, window = prefix_tree.build(family(seed, 400) + long, multiple=32), [None, 150][seed % 2]
     torch.manual_seed(seed)
     inputs = [torch.randn(1, heads, len(row.ids), 16, requires_grad=True) for heads in (6, 2, 2)]
     plain = torch.nn.functional.scaled_dot_product_attention

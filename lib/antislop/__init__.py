@@ -5,3 +5,4 @@ from . import measure
 from .bans import Ban, read_ban_list
 from .measure import Sample
 from .mining import Backtracker
+from .training import train_banned_rows_, with_usual_adapter

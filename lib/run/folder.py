@@ -62,7 +62,7 @@ def upgraded(record: Record) -> Record:
     options["lora_targets"] = options["lora_targets"] or []
     if "lambda_mse" in options:  # FTPO
         options["lora_targets"] = options["lora_targets"] or ["all-linear", "lm_head"]
-        options["balance_chosen"] = 0.0
+        options["balance_chosen"] = options["head_lr_scale"] = 0.0
     options["train_stop_tokens"] = False
     record["versions"]["plaintune"] = "0.1.0"
     return record
