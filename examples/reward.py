@@ -10,7 +10,7 @@ def personal(prompt: str, completion: str, row: dict[str, Any]) -> float:
 
 
 def arithmetic(prompt: str, completion: str, row: dict[str, Any]) -> dict[str, float]:
-    """1 if the reply's last number is the row's answer, and a little more if it then stops."""
+    """1 if the reply's last number is the row's answer, plus 0.2 for any reply that ends."""
     numbers = re.findall(r"-?\d+", completion)
     is_correct = numbers[-1:] == [str(row["answer"])]
     return {"correct": float(is_correct), "finished": 0.0 if row["truncated"] else 0.2}

@@ -111,7 +111,7 @@ def train(script, folder, rows, steps, lr, teacher=None, agc=0):
     groups, head = [{"params": weights}], model.get_output_embeddings().weight
     if script == "ftpo" and head.requires_grad:
         others = [w for w in weights if w is not head]
-        groups = [{"params": others}, {"params": [head], "lr": 50 * lr}]
+        groups = [{"params": others}, {"params": [head], "lr": 3 * lr}]
         weights = [*others, head]
     optimizer, history = torch.optim.AdamW(groups, lr, weight_decay=0), []
     for step in range(1, steps + 1):

@@ -49,6 +49,7 @@ def test_loss_and_gradients_equal_the_plain_computation(script, case, request, t
     flags = f"--max-steps 3 --batch-size 64 --lr 1e-3 --schedule constant --agc {agc} "
     flags += f"--max-length {plain.MAX_LENGTH[script]} {TEACHERS.get(teacher, '')}"
     flags += f" {case.get('flags', '')}"
+    flags += " --head-lr-scale 3" if script == "ftpo" else ""  # or the loss would be 0 at once
     data = write_rows(tmp_path / "rows.jsonl", rows)
     result = run(script, model, data, tmp_path / "out", flags, case.get("size", 1))
 
