@@ -7,6 +7,7 @@ they are cached, and each step runs the model on just one token of each unfinish
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -79,11 +80,13 @@ class KVCache:
         # Prefill: run the prompts as one tree, and keep what each layer's attention is given.
         packed = tree([group[0].prompt for group in groups.values()])
         self.width = prefix_tree.round_up(max(map(len, packed.paths)), GROWTH)
+        longest = prefix_tree.round_up(len(replies[0].uniform), GROWTH)
         index = concat([np.pad(path, (0, self.width - len(path))) for path in packed.paths])
 
         def record(kernel: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Any:
             self.prompts[layer] = [x[0][:, index.view(-1, self.width)].contiguous() for x in (k, v)]
-            self.own[layer] = [x.new_zeros(len(replies), x.shape[1], 0, x.shape[3]) for x in (k, v)]
+            full = [x.new_empty(len(replies), x.shape[1], longest, x.shape[3]) for x in (k, v)]
+            self.own[layer] = [store[:, :, :0] for store in full]  # reserved now, and grown into
             return kernel(layer, q, k, v, scale)
 
         kernels = {w: partial(record, kernel) for w, kernel in packed.inputs["kernels"].items()}
@@ -105,8 +108,9 @@ class KVCache:
         """Run each reply's last token, for the hidden state that predicts its next."""
         if max(len(reply.ids) for reply in self.replies) == self.room:
             self.room += GROWTH
-            for stores in self.own.values():
-                stores[:] = [F.pad(store, (0, 0, 0, GROWTH)) for store in stores]
+            for store in chain(*self.own.values()):
+                grown = F.pad(store, (0, 0, 0, GROWTH))
+                store.resize_(grown.shape).copy_(grown)  # in place, so memory does not fragment
         tokens = concat([reply.ids[-1:] or reply.prompt[-1:] for reply in self.replies])[:, None]
         start = concat([[len(reply.prompt) - 1 for reply in self.replies]])[:, None]
         written = concat([[len(reply.ids) for reply in self.replies]])[:, None]
@@ -143,12 +147,10 @@ class KVCache:
 
 
 def filters(config: FilterConfig) -> list[Any]:
-    chain: list[Any] = [transformers.TopKLogitsWarper(config.top_k)] if config.top_k else []
-    if config.top_p < 1:
-        chain.append(transformers.TopPLogitsWarper(config.top_p))
-    if config.min_p:
-        chain.append(transformers.MinPLogitsWarper(config.min_p))
-    return chain
+    top_k = [transformers.TopKLogitsWarper(config.top_k)] if config.top_k else []
+    top_p = [transformers.TopPLogitsWarper(config.top_p)] if config.top_p < 1 else []
+    min_p = [transformers.MinPLogitsWarper(config.min_p)] if config.min_p else []
+    return top_k + top_p + min_p
 
 
 @dataclass
