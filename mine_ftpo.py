@@ -31,8 +31,9 @@ from lib.run import as_second_model, build_frozen, dated_folder, launch, parse
 from lib.sampling import Editor, Sampler, filters
 
 as_json = partial(json.dumps, ensure_ascii=False)
-# Unless --samples says otherwise, rounds of 256 replies go on until there are enough rows.
-ROUND, MOST_ROUNDS, ENOUGH_ROWS = 256, 4, 700
+# Unless --samples says otherwise, rounds of 256 replies go on until there are enough rows,
+# and few of the model's hits would be of a phrase that has none.
+ROUND, MOST_ROUNDS, ENOUGH_ROWS, MOST_UNSEEN = 256, 4, 700, 0.04
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,9 @@ def mine(config: Config, model: Model, prompts: Prompts, ban: Ban, folder: Path)
             hits += [row["hit"] for row in rows]
             tokens += sum(len(s.ids) for s in samples)
             written += len(usable)
-        if written >= ENOUGH_ROWS or not written or config.samples or not config.temperature:
+        if not written or config.samples or not config.temperature:
+            break
+        if written >= ENOUGH_ROWS and measure.unseen_share(hits) <= MOST_UNSEEN:
             break
     ranks.say(measure.summary(hits, tokens))
     ranks.say(

@@ -42,10 +42,10 @@ class Config(TeacherConfig, TrainConfig):
     tau_mse_target: Amount = flag(1.0, "tau: how far those move before it pulls")
     balance: Amount = flag(0.0, "thin out common rejected tokens; 1 cuts them to the median")
     balance_chosen: Amount = flag(1.0, "thin out common chosen tokens in the same way")
-    head_lr_scale: Amount = flag(50.0, "times --lr, for banned tokens in the LM head; 0 is off")
+    head_lr_scale: Amount = flag(25.0, "times --lr, for banned tokens in the LM head; 0 is off")
 
     # No one rate or length suits every list, so the run goes on until the job is done.
-    stop_at: str | None = flag("rejected_ratio<=0.008", "'' never stops early", metavar="RULE")
+    stop_at: str | None = flag("rejected_ratio<=0.004", "'' never stops early", metavar="RULE")
     stop_window: Count = flag(5, "steps over which a training metric is averaged first")
     epochs: Positive = flag(None, "the most passes (default: 1, or up to 5 to reach 100 steps)")
     schedule: Literal["cosine", "sgdr", "linear", "constant"] = flag("constant", "after warm-up")

@@ -218,7 +218,7 @@ def test_from_prompts_to_a_model_without_its_slop(sloppy, tmp_path):
     trained = run("ftpo", model, tmp_path / "rows.jsonl", tmp_path / "ftpo", flags)
     ratios, tuned = [line["rejected_ratio"] for line in trained.metrics], trained.folder
     assert ratios[0] == pytest.approx(1) and "rejected_ratio reached" in trained.output
-    assert np.mean(ratios[-5:]) <= 0.008 < np.mean(ratios[-10:-5])
+    assert np.mean(ratios[-5:]) <= 0.004 < np.mean(ratios[-10:-5])
     flags = f"{common} --ban {profile} --base {model} --seed 1 --report {tmp_path}/measured"
     output = run("mine_ftpo", tuned, data, tmp_path, flags).output
     assert (tmp_path / "measured/report.txt").read_text() in output
@@ -250,6 +250,13 @@ def test_mining_goes_on_in_rounds_until_it_has_enough_rows(sloppy, tmp_path):
     rounds, rest = divmod(len(replies), 7 * 40)
     assert rounds > 1 and not rest and replies[:280] != replies[280:560]
     assert len(rows) >= 700 or rounds == 4
+
+
+def test_the_share_of_unseen_hits_is_estimated():
+    random = np.random.default_rng(0)
+    seen, further = (random.zipf(1.3, size).astype(str).tolist() for size in (3000, 30000))
+    unseen = np.mean(~np.isin(further, seen))
+    assert unseen > 0.1 and measure.unseen_share(seen) == pytest.approx(unseen, abs=0.02)
 
 
 @pytest.mark.parametrize("rows, steps", [(2, 5), (100, 100), (500, 250)])
@@ -285,4 +292,4 @@ def test_of_the_head_only_tokens_that_are_never_chosen_train(flags, size, tiny, 
     before, after = (load_model(path).lm_head.weight for path in (tiny, trained.folder))
     change = (after - before).abs().amax(1)
     assert change.nonzero().tolist() == [[7]]
-    assert change[7].item() == pytest.approx(50 * 1e-4, rel=0.01)  # Adam's first step is its rate
+    assert change[7].item() == pytest.approx(25 * 1e-4, rel=0.01)  # Adam's first step is its rate

@@ -85,6 +85,11 @@ def count_hits(samples: list[Sample], ban: Ban) -> tuple[list[str], int]:
     return [hit.text for s in samples for hit in ban(s.reply)], sum(len(s.ids) for s in samples)
 
 
+def unseen_share(hits: list[str]) -> float:
+    """The Good-Turing estimate of the share of further hits whose phrase is not among these."""
+    return list(Counter(hits).values()).count(1) / len(hits)
+
+
 def summary(hits: list[str], tokens: int) -> str:
     lines = [f"{len(hits):,} hits in {tokens:,} tokens: {1000 * len(hits) / tokens:.2f} per 1,000"]
     lines += [f"{times:7,}  {text[:80]}" for text, times in Counter(hits).most_common(10)]
