@@ -29,7 +29,7 @@ chat([{"role": "user", "content": input()}], max_new_tokens=int(sys.argv[2]), do
 def measure(label: str, scratch: Path, *command: Any) -> None:
     """The whole process and, if it trains, the time before, between and after its updates."""
     report, began = scratch / "report.json", time.perf_counter()
-    watched = [sys.executable, ROOT / "bench/watch.py", report, *map(str, command)]
+    watched: list[Any] = [sys.executable, ROOT / "bench/watch.py", report, *map(str, command)]
     question = b"Write a long story about a ferry."
     subprocess.run(watched, input=question, check=True, capture_output=True, cwd=ROOT)
     ended, updates = time.perf_counter(), json.loads(report.read_text())["times"]

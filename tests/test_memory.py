@@ -73,7 +73,8 @@ def verdict(folder, card, flags, capsys):
     return "only just" if "only just fits" in capsys.readouterr().out else "fits"
 
 
-def test_the_table_of_cards_names_the_largest_model_that_fits(tmp_path, capsys):
+def test_the_table_of_cards_names_the_largest_model_that_fits(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("lib.run.flags.find_spec", lambda name: True)  # plans need no bitsandbytes
     page = (ROOT / "docs/memory.md").read_text()
     rows = re.findall(r"^\| (\d+) GB([^|]*)\|(.*)\|$", page, re.MULTILINE)
     assert len(rows) == 4

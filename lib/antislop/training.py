@@ -1,6 +1,7 @@
 """Which weights FTPO trains, and how fast, so that the rest of the model's behaviour stays."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,7 +17,9 @@ from ..model import Model
 C = TypeVar("C", bound=LoraConfig)
 
 
-def train_banned_rows_(optimizer: Optimizer, model: Model, rows: list[Example], lr: float) -> None:
+def train_banned_rows_(
+    optimizer: Optimizer, model: Model, rows: Sequence[Example], lr: float
+) -> None:
     """Of the LM head, train only the rows of tokens that are rejected and never chosen, at `lr`.
 
     Such a token is unwanted in any context, and its own row is the most direct way to lower it.
