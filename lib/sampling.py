@@ -124,12 +124,14 @@ class KVCache:
         to_prompt = torch.where(in_prompt < start, start + written - in_prompt, -1)
         distance = torch.cat([to_prompt, written - in_reply], -1)[:, None, None]
         seen = {w: (distance >= 0) & (distance < (w or 2**31)) for w in self.windows}
-        masks = {w: seen[w].to(torch.bfloat16).log() for w in seen}  # 0 or -inf, to add to scores
+        masks = {w: torch.where(seen[w], 0.0, -torch.inf).bfloat16() for w in seen}
         inputs = {"position_ids": start + written, "attention_mask": torch.ones_like(tokens)}
         kernels = {window: partial(self.attend, mask) for window, mask in masks.items()}
         return prefix_tree.hidden_states(self.model, input_ids=tokens, kernels=kernels, **inputs)[0]
 
-    def attend(self, mask: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Any:
+    def attend(
+        self, mask: Tensor, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float
+    ) -> Any:
         (prompt_keys, prompt_values), (keys, values) = self.prompts[layer], self.own[layer]
         keys[self.write_at], values[self.write_at] = k[:, :, 0], v[:, :, 0]
         q = (q[:, :, 0] * scale).unflatten(1, (k.shape[1], -1))  # (n, H, R, D)
