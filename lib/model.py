@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -140,6 +141,8 @@ class Model(nn.Module):
                 dtype = self.dtype if name.startswith("model.") else weight.dtype
                 weights[name] = ranks.full_tensor(weight.to(dtype))
         twin = self.frozen_copy(weights, wrapped=False)
+        if ranks.device().type == "cpu":
+            prepack_(twin.model)
         return twin.to(ranks.device()) if self.plan.shard else twin
 
 
@@ -162,6 +165,23 @@ def meta_copy(model: Model) -> Model:
             shared[id(p.quant_state)] = p.quant_state
     with error_context("cannot use a model that keeps state between passes", RuntimeError):
         return copy.deepcopy(model, memo=shared)
+
+
+def prepack_(model: nn.Module) -> None:
+    """A CPU reorders a matrix for every product, which is slow beside one token. Do that once.
+
+    These are the operators that torch.compile uses. Where they fail, the layers stay as they are.
+    """
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
+    if sum(layer.weight.nbytes for layer in layers) > 2 * 2**30:  # it takes a second copy
+        return
+    with suppress(AttributeError, RuntimeError):
+        for layer in layers:
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 32)  # for 32 rows or so
+            options = dict(W=packed, B=layer.bias, attr="none", scalars=[], algorithm="")
+            forward = partial(torch.ops.mkldnn._linear_pointwise.default, **options)
+            forward(layer.weight[:1])  # a trial
+            layer.forward = forward  # type: ignore[method-assign]
 
 
 def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

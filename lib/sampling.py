@@ -74,7 +74,7 @@ class KVCache:
         self.slot_of: dict[Reply, int] = {}  # each reply's place in that grid
         for g, group in enumerate(groups.values()):
             self.slot_of |= {reply: g * self.grid[1] + s for s, reply in enumerate(group)}
-        self.prompts: dict[Any, list[Tensor]] = {}  # layer -> keys and values, (H, G, width, D)
+        self.prompts: dict[Any, list[Tensor]] = {}  # layer -> keys and values, (H * G, width, D)
         self.own: dict[Any, list[Tensor]] = {}  # layer -> keys and values, (n, H, room, D)
 
         # Prefill: run the prompts as one tree, and keep what each layer's attention is given.
@@ -84,7 +84,8 @@ class KVCache:
         index = concat([np.pad(path, (0, self.width - len(path))) for path in packed.paths])
 
         def record(kernel: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Any:
-            self.prompts[layer] = [x[0][:, index.view(-1, self.width)].contiguous() for x in (k, v)]
+            along_paths = (x[0].index_select(1, index) for x in (k, v))
+            self.prompts[layer] = [x.view(-1, self.width, x.shape[2]) for x in along_paths]
             full = [x.new_empty(len(replies), x.shape[1], longest, x.shape[3]) for x in (k, v)]
             self.own[layer] = [store[:, :, :0] for store in full]  # reserved now, and grown into
             return kernel(layer, q, k, v, scale)
@@ -134,18 +135,18 @@ class KVCache:
     ) -> Any:
         (prompt_keys, prompt_values), (keys, values) = self.prompts[layer], self.own[layer]
         keys[self.write_at], values[self.write_at] = k[:, :, 0], v[:, :, 0]
-        q = (q[:, :, 0] * scale).unflatten(1, (k.shape[1], -1))  # (n, H, R, D)
+        q = q.reshape(*k.shape[:2], -1, q.shape[3])  # (n, H, R, D)
         scores = torch.cat([self.by_prompt(q, prompt_keys.mT), q @ keys.mT], -1)
-        weights = scores.add_(mask).softmax(-1)
+        weights = torch.add(mask, scores, alpha=scale).softmax(-1)
         on_prompt, on_reply = weights.split([self.width, self.room], -1)
-        return (self.by_prompt(on_prompt, prompt_values) + on_reply @ values).flatten(1, 2)[:, None]
+        output = (on_reply @ values).add_(self.by_prompt(on_prompt, prompt_values))
+        return output.view(len(q), 1, -1, output.shape[3])
 
     def by_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each reply's x @ its prompt's matrix, with one product for all of a prompt's samples."""
-        grid = x.transpose(0, 1).index_select(1, self.row_in_slot).unflatten(1, self.grid)
-        product = grid.flatten(2, 3) @ matrices  # (H, G, S * R, ...)
-        product = product.unflatten(2, grid.shape[2:4]).flatten(1, 2)  # (H, G * S, R, ...)
-        return product.index_select(1, self.slots).transpose(0, 1)
+        grid = x.transpose(0, 1).index_select(1, self.row_in_slot)  # (H, G * S, R, ...)
+        product = grid.view(len(matrices), -1, x.shape[3]).bmm(matrices)  # (H * G, S * R, ...)
+        return product.view(*grid.shape[:3], -1).index_select(1, self.slots).transpose(0, 1)
 
 
 def filters(config: FilterConfig) -> list[Any]:
@@ -223,6 +224,7 @@ class Sampler:
             if self.editor:
                 self.editor(reply, logits[i])
 
+    @torch.inference_mode()
     def with_cache(self, model: Model, replies: list[Reply]) -> None:
         inner = load.unwrap(model.model)
         cache = KVCache(inner, model.layout.tree, replies)  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ from helpers import ROOT, assistant, load_model, make_config, make_model, run, u
 from test_models import TREE
 
 from lib.config import Plan
+from lib.model import prepack_
 from lib.run import build_frozen
 from lib.sampling import Sampler, filters
 
@@ -257,3 +258,17 @@ def test_plot_draws_runs_and_names_what_it_lacks(tiny, tmp_path):
         "token_accuracy" in run("plot", None, None, tmp_path, f"{out} --metrics kl", ok=False).error
     )
     assert "cannot read" in run("plot", None, None, tmp_path, str(tmp_path), ok=False).error
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available() or not torch.backends.mkldnn.is_available(), reason="needs oneDNN"
+)
+def test_prepacked_layers_give_the_plain_product_or_stay_as_they_were(monkeypatch):
+    packed, unpacked, x = torch.nn.Linear(24, 40), torch.nn.Linear(24, 40), torch.randn(3, 1, 24)
+    with torch.no_grad():
+        prepack_(packed)
+        monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
+        prepack_(unpacked)
+        for layer in (packed, unpacked):
+            torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
+    assert "forward" in vars(packed) and "forward" not in vars(unpacked)
