@@ -102,21 +102,30 @@ def visible(q: Any, k: Any, end: Any, depth: Any, window: int | None) -> Any:
 # Two attention kernels. Each takes (1, heads, T, D) tensors, and returns (1, T, heads, D).
 
 
+def tile_edges(tree: Tree) -> list[int]:
+    """A tile ends with a branch if one is near: across two, it would need the keys of both."""
+    edges, drop = [0], -np.diff(tree.depth, prepend=0)  # the depth drops where a branch starts
+    while edges[-1] + 2 * TILE < len(drop):
+        near = edges[-1] + np.arange(TILE // 2, TILE * 3 // 2)
+        branch = near[drop[near].argmax()]
+        edges.append(branch if drop[branch] > 0 else edges[-1] + TILE)
+    return [*edges, len(drop)]
+
+
 class Tiles:
     """Plain PyTorch: a loop over tiles of queries, each with only the keys that it sees."""
 
     def __init__(self, tree: Tree, window: int | None, device: torch.device) -> None:
         self.tiles = []
-        for start in range(0, len(tree.ids), TILE):
-            q = np.arange(start, min(start + TILE, len(tree.ids)))
-            k = np.flatnonzero(tree.end[: q[-1] + 1] > start)
+        for start, stop in pairwise(tile_edges(tree)):
+            q, k = np.arange(start, stop), np.flatnonzero(tree.end[:stop] > start)
             mask = visible(q[:, None], k, tree.end, tree.depth, window)
             seen = mask.any(0)
             padding = round_up(seen.sum(), 32) - seen.sum()  # a CPU builds a kernel per shape
             keys = to_device(np.pad(k[seen], (0, padding)), device)
             mask = np.pad(mask[:, seen], [(0, 0), (0, padding)])
             bias = torch.tensor(np.where(mask, 0, -np.inf)).to(device, torch.bfloat16).contiguous()
-            self.tiles.append((slice(start, start + TILE), keys, bias))
+            self.tiles.append((slice(start, stop), keys, bias))
 
     @torch.compiler.disable  # every row has tiles of other sizes
     def __call__(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -129,7 +138,7 @@ class Tiles:
 
 def attention_weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
     """Written out, since on a CPU that takes a third of the fused kernel's time in bfloat16."""
-    scores = (q @ k.mT).unflatten(1, (len(bias), -1)).add_(bias[:, None])
+    scores = q.bmm(k.mT).unflatten(1, (len(bias), -1)).add_(bias[:, None])
     return scores.softmax(-1, dtype=q.dtype).flatten(1, 2)
 
 
@@ -145,7 +154,7 @@ class TiledAttention(torch.autograd.Function):
         for rows, keys, bias in tiles:
             tile_q = q[rows].transpose(0, 1).flatten(1, 2)  # (H, rows * R, D)
             p = attention_weights(tile_q, k.index_select(1, keys), bias)
-            tile_output = p @ v.index_select(1, keys)
+            tile_output = p.bmm(v.index_select(1, keys))
             output[rows] = tile_output.unflatten(1, (len(bias), -1)).transpose(0, 1)
             kept.append(p if p.is_cpu and len(keys) <= 1024 else None)
         ctx.save_for_backward(q, k, v, *kept)
@@ -161,11 +170,11 @@ class TiledAttention(torch.autograd.Function):
             tile_q, tile_grad = (x[rows].transpose(0, 1).flatten(1, 2) for x in (q, grad))
             tile_k, tile_v = k.index_select(1, keys), v.index_select(1, keys)
             p = attention_weights(tile_q, tile_k, bias) if p is None else p
-            d_scores = (tile_grad @ tile_v.mT).mul_(p)
+            d_scores = tile_grad.bmm(tile_v.mT).mul_(p)
             d_scores.addcmul_(p, d_scores.sum(-1, keepdim=True), value=-1)  # through the softmax
-            dq[rows] = (d_scores @ tile_k).unflatten(1, (len(bias), -1)).transpose(0, 1)
-            dk.index_add_(1, keys, (d_scores.mT @ tile_q).float())
-            dv.index_add_(1, keys, (p.mT @ tile_grad).float())
+            dq[rows] = d_scores.bmm(tile_k).unflatten(1, (len(bias), -1)).transpose(0, 1)
+            dk.index_add_(1, keys, d_scores.mT.bmm(tile_q).float())
+            dv.index_add_(1, keys, p.mT.bmm(tile_grad).float())
         return dq, dk, dv, None
 
 
