@@ -56,10 +56,7 @@ def dpo_loss(
 ) -> Tensor:
     """The micro-batch's summed loss, divided by the size of `pairs`, the whole global batch."""
     lengths = batch.lengths.view(-1, 2)  # (B, 2): chosen, rejected
-    ref_logp = torch.zeros_like(lengths)
-    if teacher:
-        with torch.no_grad():
-            ref_logp = batch.sum_per_sequence(teacher.model.logp(batch)).view(-1, 2)
+    ref_logp = teacher.sequence_logp(batch).view(-1, 2) if teacher else torch.zeros_like(lengths)
     logp = batch.sum_per_sequence(policy.logp(batch)).view(-1, 2)
 
     if config.loss == "sigmoid":

@@ -49,8 +49,7 @@ def kto_loss(
 ) -> Tensor:
     """The micro-batch's summed loss, divided by the global batch's count of rows."""
     is_good = concat([[is_true(example.row["label"]) for example in batch.examples]], bool)  # (B,)
-    with torch.no_grad():
-        ref_logp = batch.sum_per_sequence(teacher.model.logp(batch))
+    ref_logp = teacher.sequence_logp(batch)
     reward = config.beta * (batch.sum_per_sequence(policy.logp(batch)) - ref_logp)
     metrics.mean(reward_good=reward[is_good], reward_bad=reward[~is_good])
     row_losses = torch.where(is_good, 1 - reward.sigmoid(), config.bad_weight * reward.sigmoid())

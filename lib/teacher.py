@@ -1,8 +1,12 @@
 """The reference model: a frozen copy of the policy, whose weights may follow it."""
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from . import ranks
+from .batching import Batch, concat
 from .config import TeacherConfig
 from .ema import EMA
 from .model import Model, Policy
@@ -24,6 +28,10 @@ class Teacher:
         self.digest = other.digest if other else ""
         self.average: EMA | None = None
         self.update_every = config.snapshot_every if config.teacher == "snapshot" else 1
+        # Under FSDP a pass needs every rank, so one rank cannot skip it.
+        self.remembers = config.teacher == "fixed" and not model.plan.shard
+        self.scores: dict[int, float] = {}  # by each sequence's key; the same on every rank
+        self.new_scores: list[tuple[list[int], Tensor]] = []  # this rank's, since they were shared
 
         if other or config.teacher == "dynamic":
             reference = other or model
@@ -41,8 +49,26 @@ class Teacher:
         self.model = Policy(reference)  # so it scores a batch just as the policy does
         self.layout = reference.layout
 
+    @torch.no_grad()
+    def sequence_logp(self, batch: Batch) -> Tensor:  # (sequences,)
+        """A fixed teacher's scores never change, so later epochs and validations look them up."""
+        keys = [sequence.key() for example in batch.examples for sequence in example.sequences]
+        if self.remembers and all(key in self.scores for key in keys):
+            return concat([[self.scores[key] for key in keys]], np.float32)
+        logp = batch.sum_per_sequence(self.model.logp(batch))
+        if self.remembers:
+            self.new_scores.append((keys, logp))
+        return logp
+
+    def share_scores(self) -> None:
+        """In the next epoch, a sequence may go to another rank."""
+        for keys, logp in ranks.gather_lists([(k, logp.tolist()) for k, logp in self.new_scores]):
+            self.scores.update(zip(keys, logp, strict=True))
+        self.new_scores.clear()
+
     def update(self, step: int) -> None:
         """Call it after the optimiser's step, counted from 0."""
+        self.share_scores()
         if self.average and (step + 1) % self.update_every == 0:
             self.average.update()
 

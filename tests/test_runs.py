@@ -74,6 +74,22 @@ def test_a_killed_run_resumes_bit_for_bit(script, size, tiny, tmp_path):
     assert len(list(resumed.folder.glob("checkpoints/*"))) == 3
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_fixed_reference_scores_each_pair_once_even_across_a_resume(size, tiny, tmp_path):
+    data = data_for("dpo", tmp_path)
+    flags = "--max-steps 8 --batch-size 2 --lr 0.01 --save-every 1 --resume --eval-fraction 0.2"
+    never_retaken = "--teacher snapshot --snapshot-every 99"
+    recomputed = run("dpo", tiny, data, tmp_path / "again", f"{flags} {never_retaken}", size)
+    whole = run("dpo", tiny, data, tmp_path / "whole", flags, size)
+    for ours, theirs in zip(timeless(whole), timeless(recomputed), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-3)
+    run("dpo", tiny, data, tmp_path / "out", flags, size, False, at_step(5, KILL))
+    no_reference = "import lib.teacher; lib.teacher.Policy = lambda reference: None"
+    resumed = run("dpo", tiny, data, tmp_path / "out", flags, size, True, no_reference)
+    assert timeless(resumed) == timeless(whole)
+    assert_same_weights(resumed.weights, whole.weights)
+
+
 @pytest.mark.parametrize("lora", ["", "--lora --lora-r 3 --merge"])
 @pytest.mark.parametrize("before, after", [((2, "--shard"), (1, "")), ((1, ""), (3, "--shard"))])
 def test_resuming_on_other_ranks(before, after, lora, tiny, tmp_path):

@@ -1,5 +1,6 @@
 """Text to tokens, each marked as trained or not."""
 
+import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -42,6 +43,11 @@ class Tokens:
     @property
     def count(self) -> int:
         return int(np.count_nonzero(self.trained))
+
+    def key(self) -> int:
+        """A 64-bit hash. Checkpoints hold these, so its recipe must not change."""
+        digest = hashlib.sha256(self.ids.tobytes() + self.trained.tobytes()).digest()
+        return int.from_bytes(digest[:8], signed=True)
 
     def cut(self, length: int) -> "Tokens":
         """At most `length` tokens, ending on a trained one. Empty if none of them is."""

@@ -1,6 +1,7 @@
 """Start a script on this rank, and end it with one line if the user has something to fix."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -100,6 +101,7 @@ def launch(main: Callable[[], None]) -> None:
         warnings.filterwarnings("ignore", message)
     transformers.logging.disable_progress_bar()
     keep_freed_memory()
+    gc.freeze()  # the garbage collector need not walk the libraries again, which takes a second
     if ranks.local_rank() > 0:  # the first rank shows the same warnings
         warnings.simplefilter("ignore")
         transformers.logging.set_verbosity_error()

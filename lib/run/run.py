@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import Any, Self
 
 import numpy as np
+import torch
 import transformers
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -108,6 +109,10 @@ class Run:
         self.stopping.resume(found.state["stopping"], set(changes))
         for group, tensors in self.tensors().items():
             found.restore(group, tensors)
+        if self.teacher and self.teacher.remembers and "teacher_scores" in found.groups:
+            stored = found.read("teacher_scores")
+            keys, logp = stored["keys"].tolist(), stored["logp"].tolist()
+            self.teacher.scores = dict(zip(keys, logp, strict=True))
         for name, optimizer in self.optimizers.items():
             found.restore_optimizer(name, optimizer, self.weights)
         for scheduler in self.schedulers:  # replayed, so that it follows a new length or rate
@@ -170,6 +175,8 @@ class Run:
     def add_validation(self, results: dict[str, float]) -> None:
         results = {f"eval_{name}": value for name, value in results.items()}
         self.apply_stopping_rules(results)
+        if self.teacher:
+            self.teacher.share_scores()
         if self.line:
             self.line |= results
         else:
@@ -213,6 +220,9 @@ class Run:
         if self.log:
             self.log.sync()
         groups, numbers = self.tensors(), {}
+        if self.teacher and (scores := self.teacher.scores):  # other batches would round them anew
+            keys, logp = torch.tensor(list(scores)), torch.tensor(list(scores.values()))
+            groups["teacher_scores"] = {"keys": keys, "logp": logp}
         for name, optimizer in self.optimizers.items():
             kinds, numbers[name] = checkpoint.optimizer_state(optimizer, self.weights)
             groups |= {f"{name}.{kind}": tensors for kind, tensors in kinds.items()}
