@@ -46,6 +46,7 @@ class Batch:
         ids = [ids for example in examples for ids in input_ids(example)]
         packed = layout.tree(ids) if layout.tree else prefix_tree.pad(ids, ranks.device())
         self.inputs, self.paths = packed
+        self.frozen_outputs: dict[Any, Tensor] = {}  # see frozen_blocks.py
 
         # `trained` is the loss mask. The output at one position scores the token at the next.
         pairs = zip(self.paths, sequences, strict=True)

@@ -16,6 +16,7 @@ from . import head, load, prefix_tree, ranks
 from .batching import Batch, Layout
 from .config import Plan
 from .errors import error_context
+from .frozen_blocks import FrozenBlocks
 
 torch._dynamo.config.recompile_limit = 64  # dtypes, grad modes and kinds of layer add up
 torch._dynamo.config.optimize_ddp = False  # it would split a block, but not its recomputation
@@ -66,10 +67,12 @@ class Model(nn.Module):
         layout: Layout,
         transform: head.LogitTransform,
         value_head: bool = False,
+        frozen_blocks: FrozenBlocks | None = None,
     ) -> None:
         super().__init__()
         self.model, self.dtype, self.plan = model, dtype, plan
         self.layout, self.transform = layout, transform
+        self.frozen_blocks = frozen_blocks or FrozenBlocks()
         self.digest, self.router_weight, self.has_new_adapter = "", 0.0, False  # see run/build.py
         self.value_head = None
         if value_head:
@@ -98,7 +101,8 @@ class Model(nn.Module):
             inputs = inputs | {"output_router_logits": True, "attention_mask": batch.padding_mask()}
         # Weights that train stay float32. Autocast runs the matrix products in bfloat16.
         with torch.autocast(ranks.device().type, torch.bfloat16, self.dtype == torch.bfloat16):
-            hidden, output = prefix_tree.hidden_states(model, **inputs)
+            with self.frozen_blocks.reusing(batch.frozen_outputs):
+                hidden, output = prefix_tree.hidden_states(model, **inputs)
             hidden = hidden.index_select(0, batch.positions)  # (N, width): only these need logits
             lm_head = model.get_output_embeddings()
             if score is None:
@@ -158,7 +162,7 @@ def parameter_groups(model: Model, weight_decay: float) -> list[dict[str, Any]]:
 
 def meta_copy(model: Model) -> Model:
     """A copy whose parameters take no memory."""
-    shared: dict[int, Any] = {id(model.layout): model.layout}
+    shared: dict[int, Any] = {id(x): x for x in (model.layout, model.frozen_blocks)}
     for p in model.parameters():
         shared[id(p)] = nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta"), False)
         if hasattr(p, "quant_state"):  # the scales of 4-bit weights
@@ -196,6 +200,7 @@ def wrap_blocks(model: Model) -> None:
             block.forward = torch.compile(block.forward, dynamic=True)
         if plan.checkpointing:
             block.forward = partial(checkpointed, block.forward)
+    model.frozen_blocks.wrap(blocks)
     if plan.shard:
         mesh = init_device_mesh(ranks.device().type, (ranks.size(),))
         # Gathered in float32, a block would live on in autocast's copy, which FSDP cannot free.

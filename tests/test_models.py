@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import load_model, make_config, make_model
 
-from lib import losses, prefix_tree
+from lib import frozen_blocks, load, losses, prefix_tree
 from lib.batching import micro_batches
 from lib.config import Plan
 from lib.data import Example, Tokens
@@ -159,3 +159,42 @@ def test_a_fixed_teacher_is_the_policy_in_half_the_bytes(family, tmp_path):
     assert torch.equal(our_logp(model), our_logp(model, teacher.model))
     matrices = [w for name, w in teacher.weights.items() if "mlp" in name and w.ndim == 2]
     assert {weight.dtype for weight in matrices} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    "family, stops, passes",
+    [*((family, (), 1) for family in ("llama", "gpt2", "gemma3_text", "mixtral")),
+     ("llama", (77,), 2)],  # the new stop token's embedding trains, below the blocks
+)  # fmt: skip
+def test_blocks_below_an_adapter_run_once_where_that_is_safe(family, stops, passes, tmp_path):
+    folder = make_model(tmp_path, family, **TREE[family])
+    config = make_config("dpo", folder, flags="--lora --lora-r 2 --lora-last-layers 1")
+    model, calls = build_model(config, Plan(checkpointing=True), stops), []
+    teacher = Teacher(model, config)
+    for weight in model.trainable().values():
+        weight.data.normal_(std=0.1)
+    for net in (model, teacher.model.module):
+        first_child = next(load.decoder_layers(net.model)[0].children())
+        first_child.register_forward_hook(lambda *unused: calls.append(1))
+
+    (batch,) = micro_batches([Example(sequences())], model.layout)
+    ref_logp, logp = teacher.model.logp(batch), Policy(model).logp(batch)
+    assert model.layout.tree and len(calls) == passes
+    stock = load_model(folder, attn_implementation="eager").to(logp.device)
+    torch.testing.assert_close(ref_logp, own_logp(stock), atol=1e-4, rtol=0)
+    weights = list(model.trainable().values())
+    ours, alone = ([y, *torch.autograd.grad(y.sum(), weights)] for y in (logp, our_logp(model)))
+    torch.testing.assert_close(ours, alone)
+    assert not torch.allclose(logp, ref_logp, atol=1e-3)
+
+
+@pytest.mark.parametrize("take", [list.pop, lambda notes: notes.pop() if notes else 0])
+def test_blocks_that_hand_on_more_than_their_output_are_not_skipped(take, tmp_path):
+    model, notes = load_model(make_model(tmp_path)).requires_grad_(False), []
+    lower, upper = load.decoder_layers(model)
+    upper.requires_grad_()
+    inputs = {"input_ids": torch.arange(5)[None]}
+    assert frozen_blocks.find(model, inputs).count == 1
+    lower.mlp.register_forward_hook(lambda _, inputs, output: notes.append(output))
+    upper.mlp.register_forward_hook(lambda _, inputs, output: output + take(notes))
+    assert frozen_blocks.find(model, inputs).count == 0

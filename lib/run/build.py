@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import load, prefix_tree, ranks
+from .. import frozen_blocks, load, prefix_tree, ranks
 from ..batching import Layout
 from ..config import LoraConfig, ModelConfig, Plan
 from ..errors import UserError, error_context
@@ -43,7 +43,12 @@ def build_model(
     digest = fingerprint(pretrained)
     if config.dtype == "bfloat16":
         rounding.dither_(pretrained, config.seed)  # or autocast would round small updates away
-    model = Model(pretrained, getattr(torch, config.dtype), plan, layout, transform, value_head)
+    frozen = None
+    if layout.tree and not plan.shard:
+        probe = layout.tree(prefix_tree.probe_sequences(pretrained))
+        frozen = frozen_blocks.find(load.unwrap(pretrained), probe.inputs)
+    dtype = getattr(torch, config.dtype)
+    model = Model(pretrained, dtype, plan, layout, transform, value_head, frozen)
     model.digest = digest
     model.has_new_adapter = config.lora and not load.adapter_config(config.model)
     text_config = pretrained.config.get_text_config()
