@@ -16,6 +16,7 @@ import peft
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from bench.workloads import SAMPLED, reward
 from lib.run.launch import keep_freed_memory
 
 GPU = torch.cuda.is_available()
@@ -57,7 +58,7 @@ def tuning(args: Args, rows: list[dict[str, Any]], tokenizer: Any) -> dict[str, 
             sides = [row["prompt"] + row[side] for side in ("chosen", "rejected")]
             row["length"] = max(map(len, tokenizer(sides)["input_ids"]))
         options["remove_unused_columns"] = False
-    if args.objective not in ("ppo", "distill"):
+    if args.objective not in SAMPLED:
         options["train_sampling_strategy"] = "group_by_length"
     return options
 
@@ -66,8 +67,6 @@ def train_trl(args: Args, rows: list[dict[str, Any]]) -> list[dict[str, float]]:
     model, tokenizer = load(args)
     import datasets
     import trl
-
-    from bench.workloads import reward
 
     options = {} if args.peer == "trl" else tuning(args, rows, tokenizer)
     if args.in_order:

@@ -6,13 +6,10 @@ python -m bench.run --model 0.6b dpo=pairs.jsonl sft=chats.jsonl ftpo=rows.jsonl
 import argparse
 import json
 import math
-import os
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from argparse import Namespace as Args
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -24,12 +21,11 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import constants
 
 from bench import peers, workloads
+from bench.process import ROOT, cache_in, watched
 from lib.run.flags import native_dtype
 
-ROOT = Path(__file__).parent.parent
 PEERS = {
     "dpo": ["plain", "trl-grouped"],
     "sft": ["plain", "trl-grouped", "trl-packed"],
@@ -81,36 +77,32 @@ class Workload:
     def measure(self, trainer: str, rows: int, flags: str = "", count: bool = False) -> Any:
         """One whole process. `trainer` is a name, with any flags of its own."""
         args, (who, *own) = self.args, trainer.split()
-        data, out, report = (self.scratch / name for name in ("rows.jsonl", "out", "report.json"))
+        data, out, cache = (self.scratch / name for name in ("rows.jsonl", "out", "cache"))
         data.write_text("".join(json.dumps(row) + "\n" for row in self.rows[:rows]))
-        shutil.rmtree(out, ignore_errors=True)
+        for folder in (out, cache):
+            shutil.rmtree(folder, ignore_errors=True)
         command: list[Any] = [peers.__file__, who, self.objective, *shlex.split(args.peer_flags)]
         if who == "plaintune":
-            command = [ROOT / f"train_{self.objective}.py", *shlex.split(args.flags)]
+            command = [ROOT / f"train_{self.objective}.py"]
             if args.lora:
                 command += ["--lora-r", 16, "--lora-alpha", 32, "--lora-targets", "all-linear"]
+            if self.objective == "dpo":  # as fixed, but it scores each epoch as if it were new rows
+                command += ["--teacher", "snapshot", "--snapshot-every", 10**9]
             if self.objective == "ftpo":  # every step, on the rows as they are
                 command += ["--stop-at", "", "--balance-chosen", 0]
             if self.objective == "ppo":
                 command += ["--reward", f"{workloads.__file__}:reward"]
             if self.objective == "distill":  # any teacher of this size costs the same
                 command += ["--teacher-model", args.model]
+            command += shlex.split(args.flags)
         command += ["--model", args.model, "--data", data, "--output-dir", out, "--lr", 1e-6]
         command += ["--dtype", args.dtype, "--epochs", args.epochs, "--batch-size", args.batch_size]
         command += ["--max-length", args.max_length, *(["--lora"] if args.lora else [])]
         command += own + shlex.split(f"{args.all_flags} {flags}")
-        environment = os.environ | {"COUNT": "1" if count else ""}
+        environment = cache_in(cache) if self.objective == "seq" else {}
         environment["THP_MEM_ALLOC_ENABLE"] = str(int(who != "trl"))  # it helps the tuned peers too
-        if self.objective == "seq":  # so that the corpus is tokenised anew, but no model downloaded
-            environment |= {"XDG_CACHE_HOME": str(out) + "-cache", "HF_HOME": constants.HF_HOME}
-            shutil.rmtree(environment["XDG_CACHE_HOME"], ignore_errors=True)
 
-        began = time.perf_counter()
-        command = [sys.executable, ROOT / "bench/watch.py", report, *map(str, command)]
-        done = subprocess.run(command, capture_output=True, text=True, env=environment)
-        if done.returncode:
-            raise RuntimeError((done.stderr.strip() or "killed").splitlines()[-1])
-        result = json.loads(report.read_text()) | {"seconds": time.perf_counter() - began}
+        result = watched(*command, COUNT="1" if count else "", **environment)
         times = result["times"]
         later_epochs = times[-1] - times[len(times) // args.epochs - 1]
         result["rate"] = min(rows, len(self.rows)) * (args.epochs - 1) / later_epochs
@@ -148,7 +140,7 @@ class Workload:
             ]
             cells += [f"{lead:.2f}x", f"{median(result['seconds'] for result in results):.0f}"]
             cells.append(f"{results[0]['peak'] / 2**30:.1f}")
-            if not args.no_check and self.objective not in ("ppo", "distill"):
+            if not args.no_check and self.objective not in workloads.SAMPLED:
                 # One batch, which is the same however each side shuffles. It is in float32,
                 # since bfloat16 alone moves a small batch's loss by 5%.
                 check = self.measure(trainer, min(8, args.batch_size), "--dtype float32", True)

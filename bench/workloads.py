@@ -14,6 +14,7 @@ from lib import ranks
 from lib.config import BatchConfig
 from lib.data import documents, read_chats, read_ftpo_rows, read_pairs, read_prompts, records
 
+SAMPLED = ("ppo", "distill")  # their rows are prompts, and each trainer writes its own replies
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -83,7 +84,7 @@ def rows(objective: str, path: str, model: str, max_length: int) -> Iterator[dic
         if objective == "ftpo":
             *context, rejected = first.ids.tolist()
             yield dict(prompt_ids=context, rejected_token_id=rejected, chosen_ids=example.extra.ids)
-        elif objective in ("ppo", "distill"):
+        elif objective in SAMPLED:
             yield {"prompt": decode(first.ids)}
         else:
             start = int(first.trained.argmax())
