@@ -17,7 +17,8 @@ class FrozenBlocks:
 
     def __init__(self, count: int = 0) -> None:
         self.count = count
-        self.outputs: dict[FrozenBlocks, Any] | None = None  # during a pass, those of its batch
+        # During a pass, what its batch holds. An unrelated model would use another key.
+        self.outputs: dict[FrozenBlocks, Any] | None = None
 
     def wrap(self, blocks: nn.ModuleList) -> None:
         for i in range(self.count):
@@ -32,7 +33,7 @@ class FrozenBlocks:
             self.outputs = None
 
     def run(self, forward: Callable[..., Any], is_last: bool, *args: Any, **kwargs: Any) -> Any:
-        if self.outputs and self in self.outputs:  # a second pass: skip to the last one's output
+        if self.outputs and self in self.outputs:  # a second pass: each returns the last's output
             return self.outputs[self]
         output = forward(*args, **kwargs)
         if is_last and self.outputs is not None:
@@ -47,7 +48,7 @@ def find(model: Any, inputs: dict[str, Any]) -> FrozenBlocks:
     lower = list(takewhile(lambda block: trained.isdisjoint(block.parameters()), blocks))
     if not lower:
         return FrozenBlocks()
-    frozen, forwards = FrozenBlocks(len(lower)), [block.forward for block in lower]
+    frozen = FrozenBlocks(len(lower))
     frozen.wrap(blocks)
     outputs: dict[FrozenBlocks, Any] = {}
     try:
@@ -55,8 +56,8 @@ def find(model: Any, inputs: dict[str, Any]) -> FrozenBlocks:
         with frozen.reusing(outputs), torch.enable_grad():
             first, second = (prefix_tree.hidden_states(model, **inputs)[0] for _ in range(2))
         works = torch.equal(first, second) and not outputs[frozen].requires_grad
-    except Exception:  # a block hands on more than its hidden states, such as its keys and values
+    except Exception:  # a block hands on more than one tensor, such as its keys and values
         works = False
-    for block, forward in zip(lower, forwards, strict=True):
-        block.forward = forward
+    for block in lower:
+        del block.forward  # back to its class's
     return frozen if works else FrozenBlocks()

@@ -172,7 +172,7 @@ def meta_copy(model: Model) -> Model:
 
 
 def prepack_(model: nn.Module) -> None:
-    """A CPU reorders a matrix for every product, which is slow beside one token. Do that once.
+    """A CPU reorders a matrix for every product, which is costly with few rows. Do that once.
 
     These are the operators that torch.compile uses. Where they fail, the layers stay as they are.
     """

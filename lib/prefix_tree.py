@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-TILE = 128  # attention skips each square of this size in which no token sees another
+TILE = 128  # attention skips each square of about this size in which no token sees another
 
 
 class Unsupported(Exception):
@@ -103,7 +103,7 @@ def visible(q: Any, k: Any, end: Any, depth: Any, window: int | None) -> Any:
 
 
 def tile_edges(tree: Tree) -> list[int]:
-    """A tile ends with a branch if one is near: across two, it would need the keys of both."""
+    """A tile ends where a branch does, if one is near. Spanning two branches takes more keys."""
     edges, drop = [0], -np.diff(tree.depth, prepend=0)  # the depth drops where a branch starts
     while edges[-1] + 2 * TILE < len(drop):
         near = edges[-1] + np.arange(TILE // 2, TILE * 3 // 2)

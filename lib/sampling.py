@@ -137,7 +137,7 @@ class KVCache:
         keys[self.write_at], values[self.write_at] = k[:, :, 0], v[:, :, 0]
         q = q.reshape(*k.shape[:2], -1, q.shape[3])  # (n, H, R, D)
         scores = torch.cat([self.by_prompt(q, prompt_keys.mT), q @ keys.mT], -1)
-        weights = torch.add(mask, scores, alpha=scale).softmax(-1)
+        weights = torch.add(mask, scores, alpha=scale).softmax(-1)  # mask + scale * scores
         on_prompt, on_reply = weights.split([self.width, self.room], -1)
         output = (on_reply @ values).add_(self.by_prompt(on_prompt, prompt_values))
         return output.view(len(q), 1, -1, output.shape[3])

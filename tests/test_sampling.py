@@ -1,6 +1,8 @@
 """Sampling, and the two trainers built on it."""
 
+import gc
 import json
+import weakref
 
 import numpy as np
 import plain
@@ -11,7 +13,7 @@ from test_models import TREE
 
 from lib.config import Plan
 from lib.model import prepack_
-from lib.run import build_frozen
+from lib.run import build_frozen, build_model
 from lib.sampling import Sampler, filters
 
 REWARDS = f"--reward {ROOT}/tests/rewards.py"
@@ -272,3 +274,14 @@ def test_prepacked_layers_give_the_plain_product_or_stay_as_they_were(monkeypatc
         for layer in (packed, unpacked):
             torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
     assert "forward" in vars(packed) and "forward" not in vars(unpacked)
+
+
+@pytest.mark.parametrize("flags", ["", "--lora", "--lora --lora-last-layers 1"])
+def test_a_sampling_copy_is_freed_without_the_garbage_collector(flags, tmp_path):
+    model = build_model(make_config("dpo", make_model(tmp_path), flags=flags), Plan(), ())
+    gc.disable()
+    try:
+        layers = [weakref.ref(layer) for layer in model.sampling_copy().modules()]
+        assert not [type(layer()) for layer in layers if layer() is not None]
+    finally:
+        gc.enable()

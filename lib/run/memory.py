@@ -106,7 +106,7 @@ def plan_memory(config: TrainConfig, data: Data, teacher_model: Any = None, **ne
     """Fill in the flags for speed and memory that were not typed. `needs` are those of a Job."""
     shape, other = Shape(config.model, config), teacher_model and Shape(teacher_model, config)
     job, memory = Job(shape, data, ranks.size(), teacher_model=other, **needs), gpu_memory()
-    plan = fit(job, config, memory) if memory else cpu_plan(job, config.gradient_checkpointing)
+    plan = fit(job, config, memory) if memory else cpu_plan(job, config)
     tokens = scored = config.micro_tokens or plan.micro_tokens
     if job.logits == "whole":
         scored = min(tokens, plan.head_logits // shape.vocabulary)
@@ -114,10 +114,11 @@ def plan_memory(config: TrainConfig, data: Data, teacher_model: Any = None, **ne
     return replace(plan, micro_tokens=tokens, micro_logits=scored, shard=shard, compile=compile)
 
 
-def cpu_plan(job: Job, checkpointing: bool) -> Plan:
+def cpu_plan(job: Job, config: TrainConfig) -> Plan:
     """Each chunk of logits adds a gradient of the head's size, so few chunks are faster."""
-    has_room = job.logits == "chunks" and not checkpointing
-    return Plan(head_logits=2**26 if has_room else Plan.head_logits, checkpointing=checkpointing)
+    plan = Plan(checkpointing=config.gradient_checkpointing)
+    is_saving_memory = config.lora or config.gradient_checkpointing or job.logits != "chunks"
+    return plan if is_saving_memory else replace(plan, head_logits=2**26)
 
 
 def fit(job: Job, config: TrainConfig, memory: int) -> Plan:

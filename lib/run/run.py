@@ -220,7 +220,7 @@ class Run:
         if self.log:
             self.log.sync()
         groups, numbers = self.tensors(), {}
-        if self.teacher and (scores := self.teacher.scores):  # other batches would round them anew
+        if self.teacher and (scores := self.teacher.scores):  # scored anew, they'd round otherwise
             keys, logp = torch.tensor(list(scores)), torch.tensor(list(scores.values()))
             groups["teacher_scores"] = {"keys": keys, "logp": logp}
         for name, optimizer in self.optimizers.items():
